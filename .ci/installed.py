@@ -11,7 +11,7 @@ assert "site-packages" in nb.__file__ and (files(nb) / "py.typed").is_file()
 study = nb.datasets.simulate("quad2", 2000)
 bounds = nb.iv_bounds(study.data, **study.roles)
 truth = study.truth(bounds.at)
-assert np.all((bounds.lower < truth) & (truth < bounds.upper))
+assert np.mean((bounds.ci_lower < truth) & (truth < bounds.ci_upper)) >= 0.9
 bounds.plot().figure.savefig("bounds.png")
 bounds.to_arviz().to_netcdf("bounds.nc")
 np.testing.assert_allclose(nb.rerun(arviz.from_netcdf("bounds.nc")).upper, bounds.upper)

@@ -2,35 +2,49 @@
 
 from . import datasets
 from .assumptions import (
+    AdditiveConfounding,
+    Assumption,
     Concave,
     Convex,
     Decreasing,
+    DirectEffect,
     Increasing,
     Leak,
     Lipschitz,
     NoDefiers,
     OutcomeRange,
+    RankInvariance,
+    RelativeCurvature,
     Shape,
 )
-from .bases import Basis, NeuralBasis, PolynomialBasis, SplineBasis
+from .bases import Basis, HarmonicBasis, NeuralBasis, PolynomialBasis, SplineBasis
+from .classes import STANDARD_MODELS
+from .classes.base import ModelClass
+from .classes.estimate import Estimator
 from .core.checks import BoundsWarning
 from .distributions.flow import Flow
+from .distributions.flow_distribution import AutoFlow
 from .distributions.response import Coefficients, Response
-from .estimands import Mean
+from .estimands import Estimand, Functional, Mean, Shift, Slope
 from .first_stage.fit import fit_flow
+from .first_stage.two_stage import TwoStage
 from .frontend.api import iv_bounds, mediator_bounds, rerun
 from .guides import AutoFree, AutoLinear, AutoNeural, AutoSmooth
-from .handlers import covariate, instrument
-from .infer.extreme import ExtremeModel
-from .infer.loss import Lagrangian
-from .infer.routine import BoundsResult, OptimizeBounds
-from .results.bounds import Bounds
-from .results.diagnostics import Diagnostics
-from .results.sensitivity import Sensitivity
+from .loss import Lagrangian
+from .model.handlers import absorb, cluster, covariate, instrument
+from .report.bounds import Bounds, compare
+from .report.diagnostics import Diagnostics
+from .report.extreme import ExtremeModel
+from .report.sensitivity import Sensitivity
+from .routine import BoundsResult, OptimizeBounds
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
+    "STANDARD_MODELS",
+    "AdditiveConfounding",
+    "Assumption",
+    "AutoFlow",
     "AutoFree",
     "AutoLinear",
     "AutoNeural",
@@ -44,22 +58,36 @@ __all__ = [
     "Convex",
     "Decreasing",
     "Diagnostics",
+    "DirectEffect",
+    "Estimand",
+    "Estimator",
     "ExtremeModel",
     "Flow",
+    "Functional",
+    "HarmonicBasis",
     "Increasing",
     "Lagrangian",
     "Leak",
     "Lipschitz",
     "Mean",
+    "ModelClass",
     "NeuralBasis",
     "NoDefiers",
     "OptimizeBounds",
     "OutcomeRange",
     "PolynomialBasis",
+    "RankInvariance",
+    "RelativeCurvature",
     "Response",
     "Sensitivity",
     "Shape",
+    "Shift",
+    "Slope",
     "SplineBasis",
+    "TwoStage",
+    "absorb",
+    "cluster",
+    "compare",
     "covariate",
     "datasets",
     "fit_flow",

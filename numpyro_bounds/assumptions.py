@@ -1,9 +1,6 @@
-"""Assumptions that narrow the bounds.
+"""Assumptions that narrow the bounds, or that widen them."""
 
-An assumption on the response's shape states linear inequalities on a curve's values at the points
-of a grid. The program applies them to every unit's mean curve, for both solvers.
-"""
-
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +8,7 @@ import numpy as np
 
 from .core.arrays import Array
 from .core.checks import number
+from .solve.program import Limit, Program, row_norms, scale_rows
 
 
 @dataclass(frozen=True)
@@ -35,8 +33,46 @@ class Grid:
         return np.vstack([np.empty((0, len(self.points))), *blocks])
 
 
+class Handles(ABC):
+    """What a model class offers of its program, for assumptions to take hold of.
+
+    The program measures the outcome less ``center`` and over ``scale``.
+    """
+
+    center: float
+    scale: float
+
+    @property
+    @abstractmethod
+    def grid(self) -> Grid:
+        """Where the units' curves are constrained."""
+
+    @abstractmethod
+    def on_curves(self, shape: "Shape", matrix: Array, bound: Array) -> tuple[Any, Array]:
+        """matrix @ curve ≤ bound, for every unit's curve, as inequalities on the variables."""
+
+    def with_leak(self, program: Program, leak: "Leak") -> Program:
+        """The program in which that site is confounded by no more than the leak."""
+        raise ValueError("This model class has no mediator that could leak.")
+
+    @abstractmethod
+    def with_direct_effect(self, program: Program, size: float) -> Program:
+        """The program in which a unit of each instrument may move the outcome by ``size``."""
+
+
 class Assumption:
     """Base of everything that ``assume`` takes."""
+
+    def extend(self, program: Program, handles: Handles) -> Program:
+        """The program under this assumption. One that only chooses among classes leaves it."""
+        return program
+
+    def describe(self, outcome: str) -> str:
+        """The assumption in words, for the printed result."""
+        return repr(self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})"
 
 
 class Shape(Assumption):
@@ -45,6 +81,22 @@ class Shape(Assumption):
     def inequalities(self, grid: Grid) -> tuple[Array, Array | float]:
         """(C, b), in the user's units, such that C @ curve(grid.points) ≤ b."""
         raise NotImplementedError
+
+    def extend(self, program: Program, handles: Handles) -> Program:
+        matrix, bound = self.inequalities(handles.grid)
+        level, lengths = matrix.sum(axis=1), np.linalg.norm(matrix, axis=1)
+        level[np.abs(level) < 1e-9 * np.abs(matrix).sum(axis=1)] = 0
+        bound = (bound - handles.center * level) / handles.scale / lengths
+        if not len(matrix):
+            return program
+        rows, bound = handles.on_curves(self, matrix / lengths[:, None], bound)
+        lengths = row_norms(rows)
+        kept = np.flatnonzero(lengths > 1e-9 * lengths.max(initial=0.0))
+        rows = scale_rows(rows[kept], 1 / lengths[kept])
+        bound = bound[kept] / lengths[kept]
+        return (
+            program.with_limit(Limit("below", rows, bound, source=self)) if len(kept) else program
+        )
 
 
 @dataclass(frozen=True)
@@ -114,10 +166,70 @@ class Lipschitz(Shape):
 
 @dataclass(frozen=True)
 class NoDefiers(Assumption):
-    """Units keep their rank in a discrete treatment when the instrument changes.
+    """Units keep their rank in a discrete treatment when the instrument changes."""
 
-    A continuous or coarse treatment assumes this already.
+
+@dataclass(frozen=True)
+class RankInvariance(Assumption):
+    """A unit that takes more of the treatment than another would do so under any instrument.
+
+    It leaves out the model classes that let units change rank. Effects may differ with the rank.
     """
+
+
+@dataclass(frozen=True)
+class AdditiveConfounding(Assumption):
+    """The confounder only adds to the outcome, as two-stage least squares assumes.
+
+    It leaves the additive class alone, which allows any first stage.
+    """
+
+
+@dataclass(frozen=True)
+class RelativeCurvature(Assumption):
+    """The causal curves bend at most ``ratio`` times as much as the data visibly do.
+
+    A ratio of 2 is the default where the instrument can reveal a curve. ``inf`` lifts the limit.
+    """
+
+    ratio: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ratio", number("ratio", self.ratio, least=0, infinite=True))
+
+    def __repr__(self) -> str:
+        return f"RelativeCurvature({self.ratio:g})"
+
+    def describe(self, outcome: str) -> str:
+        if np.isinf(self.ratio):
+            return f"{self!r}: no limit on how the curves bend"
+        return (
+            f"{self!r}: the causal curves bend at most {self.ratio:g} times as much as the data "
+            "visibly do"
+        )
+
+
+@dataclass(frozen=True)
+class DirectEffect(Assumption):
+    """The instrument may itself move the mean outcome (Conley, Hansen and Rossi, 2012).
+
+    It does so by at most ``size`` of the outcome's units for each of its own. With several
+    instruments, or a categorical one's dummies, each column may.
+    """
+
+    size: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", number("size", self.size, least=0))
+
+    def extend(self, program: Program, handles: Handles) -> Program:
+        return handles.with_direct_effect(program, self.size / handles.scale)
+
+    def describe(self, outcome: str) -> str:
+        return (
+            f"DirectEffect({self.size:g}): a unit of the instrument may itself move {outcome} by "
+            "that much"
+        )
 
 
 @dataclass(frozen=True)
@@ -134,13 +246,19 @@ class Leak(Assumption):
     def __post_init__(self) -> None:
         object.__setattr__(self, "size", number("leak", self.size, least=0, infinite=True))
 
+    def extend(self, program: Program, handles: Handles) -> Program:
+        return handles.with_leak(program, self) if np.isfinite(self.size) else program
+
+    def describe(self, outcome: str) -> str:
+        return f"Leak: at most {self.size:g} standard deviations of {outcome}, through a mediator"
+
 
 def as_assumptions(assume: Any) -> tuple[Assumption, ...]:
     """The distinct assumptions in a list, a single assumption or ``None``."""
     several = isinstance(assume, list | tuple | set)
     items = () if assume is None else assume if several else (assume,)
     for item in items:
-        if not isinstance(item, Shape | NoDefiers | Leak):
+        if not isinstance(item, Assumption):
             called = f" Did you mean {item.__name__}()?" if isinstance(item, type) else ""
             raise ValueError(
                 f"`assume` takes assumptions, such as [Increasing()]; got {item!r}.{called}"

@@ -15,8 +15,16 @@ import scipy.special
 
 Array: TypeAlias = Any
 
-CHUNK_CELLS = 1 << 21
+# A chunk of this many numbers stays in a processor's last cache.
+CHUNK_CELLS = 1 << 20
+# Rounding leaves a null direction of a Gram matrix with an eigenvalue of up to this share.
 NULL_EIGENVALUE = 1e-11
+# Keeps rounding in the weights from deciding an exact tie between quantiles.
+_NUDGE = 1e-11
+
+# glibc returns freed memory to the system once there is twice as much as the largest block that it
+# has freed. Faulting it back in would take half of a small job's time, so free a large block now.
+np.empty(30 << 20, np.uint8)
 
 
 def is_traced(*trees: Any) -> bool:
@@ -43,8 +51,15 @@ def as_matrix(values: Any) -> Array:
 
 
 def side_by_side(blocks: list[Array], size: int) -> Array:
-    """Join the columns of any number of blocks, each of ``size`` rows."""
-    return np.hstack([np.empty((size, 0)), *map(as_matrix, blocks)])
+    """Join the columns of any number of blocks, each of ``size`` rows.
+
+    Columns are contiguous, which makes work down the rows several times faster.
+    """
+    matrices = [as_matrix(block) for block in blocks]
+    if len(matrices) == 1:
+        return matrices[0]
+    joined = np.empty((size, sum(matrix.shape[1] for matrix in matrices)), order="F")
+    return np.concatenate(matrices, axis=1, out=joined) if matrices else joined
 
 
 def chunks(size: int, width: int) -> Iterator[slice]:
@@ -55,23 +70,30 @@ def chunks(size: int, width: int) -> Iterator[slice]:
 
 def quantiles(values: Array, probabilities: Array, weights: Array | None = None) -> Array:
     """Inverse of the empirical distribution function, so a weight acts as a repeated row."""
-    return values[quantile_rows(values, probabilities, weights)]
+    if weights is not None and np.ptp(weights) > 0:
+        return values[quantile_rows(values, probabilities, weights)]
+    position = np.ceil((np.asarray(probabilities) - _NUDGE) * len(values)).astype(int) - 1
+    return np.sort(values)[np.maximum(position, 0)]
 
 
-def quantile_rows(values: Array, probabilities: Array, weights: Array | None = None) -> Array:
+def quantile_rows(values: Array, probabilities: Array, weights: Array) -> Array:
+    """The rows at which :func:`quantiles` are found."""
     order = np.argsort(values)
-    mass = np.cumsum(np.ones(len(values)) if weights is None else weights[order])
-    # The nudge keeps rounding in the weights from deciding an exact tie.
-    position = np.searchsorted(mass, (np.asarray(probabilities) - 1e-11) * mass[-1])
+    mass = np.cumsum(weights[order])
+    position = np.searchsorted(mass, (np.asarray(probabilities) - _NUDGE) * mass[-1])
     return order[np.minimum(position, len(values) - 1)]
 
 
 def location_scale(values: Array, weights: Array | None = None) -> tuple[Array, Array]:
     """Mean and standard deviation down the rows; a constant column gets scale 1."""
     weights = np.full(len(values), 1 / len(values)) if weights is None else weights / weights.sum()
-    shifted = values - values[0]
+    shifted = floats(values) - values[0]
     mean = weights @ shifted
-    scale = np.sqrt(weights @ (shifted - mean) ** 2)
+    shifted -= mean
+    # Squares of very large or very small numbers would leave the range of a float.
+    unit = np.maximum(np.maximum(shifted.max(axis=0), -shifted.min(axis=0)), 1e-300)
+    shifted /= unit
+    scale = unit * np.sqrt(weights @ np.square(shifted, out=shifted))
     return values[0] + mean, np.where(scale > 0, scale, 1.0)
 
 
@@ -81,6 +103,7 @@ def standardise(values: Array, weights: Array | None = None) -> Array:
 
 
 def gram(features: Array, weights: Array) -> Array:
+    """The weighted mean of each pair of columns' product."""
     scaled = features * weights[:, None] ** 0.5
     return scaled.T @ scaled
 
@@ -106,6 +129,16 @@ def regress(features: Array, target: Array, weights: Array) -> Array:
     return solve_gram(gram(features, weights), (features.T * weights) @ target)
 
 
+def residuals(values: Array, features: Array, weights: Array) -> Array:
+    """What weighted least squares on ``features`` leaves of ``values``."""
+    return values - features @ regress(features, values, weights)
+
+
+def row_sums(first: Array, second: Array) -> Array:
+    """Each row's inner product."""
+    return np.einsum("ij,ij->i", first, second)
+
+
 def orthonormalise(matrix: Array) -> tuple[Array, Array]:
     """Gram-Schmidt in column order, from a Gram matrix.
 
@@ -123,9 +156,13 @@ def orthonormalise(matrix: Array) -> tuple[Array, Array]:
 
 
 def fingerprint(matrix: Array, start: int = 0) -> Array:
-    """One number a row, equal for equal rows, and unchanged by the columns' units."""
+    """One number a row, equal for equal rows, and unchanged by the columns' units.
+
+    A library's hash would not do: rows are sorted by this, and the order must survive rescaling.
+    """
     total = np.zeros(len(matrix))
     for position, column in enumerate(matrix.T, start):
+        column = floats(column)
         low, high = column.min(), column.max()
         total += (column - low) * (
             (2 + np.sin(np.sqrt(position + 2.0) * 1e3)) / ((high - low) or 1.0)

@@ -1,9 +1,9 @@
 """Checks of arguments, with errors that name the cause and the remedy."""
 
 import difflib
+import inspect
 import numbers
 import os
-import sys
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -33,9 +33,8 @@ class BoundsWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn at the first caller outside this package."""
     package = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    frame: Any = sys._getframe()
-    level = 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, BoundsWarning, stacklevel=level)
 
@@ -46,7 +45,7 @@ def within_limit(what: str, count: float, remedy: str) -> None:
 
 
 def listed(names: Iterable[Any], most: int = 12) -> str:
-    shown = [repr(name) for name in names]
+    shown = [repr(name.item() if isinstance(name, np.generic) else name) for name in names]
     return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")
 
 
@@ -94,6 +93,12 @@ def finite(name: str, values: Any) -> Array:
             "Remove or replace them."
         )
     return array
+
+
+def confidence_level(value: Any) -> float | None:
+    if value is not None and not 0 < number("ci_level", value) < 1:
+        raise ValueError(f"`ci_level` must be between 0 and 1, as 0.95, or None; got {value!r}.")
+    return None if value is None else float(value)
 
 
 def valid_weights(name: str, values: Any, size: int) -> Array:

@@ -10,7 +10,9 @@ from ..core.arrays import Array, namespace, special
 from .spline import MonotoneSpline
 from .terms import Terms
 
+# With more levels than this, a column is taken to be a rounded continuous one.
 MOST_DISCRETE_LEVELS = 6
+# An open interval ends this many standard deviations out, which keeps the derivatives finite.
 FAR = 1e6
 
 
@@ -68,7 +70,7 @@ class Frame(NamedTuple):
     location: Array
     scale: Array
     shift: Array
-    lean: Array
+    shape_index: Array
 
 
 @jax.tree_util.register_dataclass
@@ -78,8 +80,8 @@ class Margin:
 
     ``terms`` and ``coefficients`` hold those three functions of w, in that order. The location
     moves x itself, as in x = z + e. The shift moves it before its shape, as in x = exp(z + e).
-    Where the shape itself changes with w, ``lean`` has the terms and coefficients of a fixed index
-    that it changes along.
+    Where the shape itself changes with w, ``shape_index`` has the terms and coefficients of the
+    fixed index that it changes along.
     """
 
     center: Array
@@ -88,7 +90,7 @@ class Margin:
     coefficients: tuple[Array, ...]
     shape: MonotoneSpline | None = None
     ties: Ties | None = None
-    lean: tuple[Terms, Array] | None = None
+    shape_index: tuple[Terms, Array] | None = None
 
     @property
     def discrete(self) -> bool:
@@ -101,29 +103,35 @@ class Margin:
 
     @property
     def parameters(self) -> Array:
-        spline = [] if self.shape is None else [self.shape.log_slopes, self.shape.tilts]
+        spline = [] if self.shape is None else [self.shape.log_slopes, self.shape.index_slopes]
         return np.concatenate([*self.coefficients, *(part for part in spline if part is not None)])
 
     def with_parameters(self, parameters: Array) -> "Margin":
         *coefficients, rest = np.split(parameters, np.cumsum([len(c) for c in self.coefficients]))
         if (shape := self.shape) is not None:
-            log_slopes, tilts = np.split(rest, [len(shape.knots)])
-            shape = replace(shape, log_slopes=log_slopes, tilts=tilts if len(tilts) else None)
+            log_slopes, index_slopes = np.split(rest, [len(shape.knots)])
+            shape = replace(
+                shape,
+                log_slopes=log_slopes,
+                index_slopes=index_slopes if len(index_slopes) else None,
+            )
         return replace(self, coefficients=tuple(coefficients), shape=shape)
 
     def features(self, given: Array) -> tuple[Array, ...]:
-        """The features of each of the three functions, then the lean if there is one."""
+        """The features of each of the three functions, then the shape's index if there is one."""
         features = tuple(terms(given) for terms in self.terms)
-        if self.lean is None:
+        if self.shape_index is None:
             return features
-        return *features, namespace(self, given).tanh(self.lean[0](given) @ self.lean[1])
+        return *features, namespace(self, given).tanh(
+            self.shape_index[0](given) @ self.shape_index[1]
+        )
 
     def frame(self, features: tuple[Array, ...]) -> Frame:
         location, log_scale, shift = (
             f @ c for f, c in zip(features, self.coefficients, strict=False)
         )
-        xp, lean = namespace(log_scale), None if self.lean is None else features[3]
-        return Frame(location, xp.exp(xp.clip(log_scale, -15, 15)), shift, lean)
+        xp, shape_index = namespace(log_scale), None if self.shape_index is None else features[3]
+        return Frame(location, xp.exp(xp.clip(log_scale, -15, 15)), shift, shape_index)
 
     def residual(self, x: Array, frame: Frame) -> Array:
         u = ((x - self.center) / self.scale - frame.location) / frame.scale
@@ -133,13 +141,15 @@ class Margin:
         """The noise at x, its slope in the residual, and the slope of that slope's log."""
         u = self.residual(x, frame)
         value, slope, bend = (
-            (u, 1 + 0 * u, 0 * u) if self.shape is None else self.shape.forward(u, frame.lean)
+            (u, 1 + 0 * u, 0 * u)
+            if self.shape is None
+            else self.shape.forward(u, frame.shape_index)
         )
         return value - frame.shift, slope, bend
 
     def push(self, noise: Array, frame: Frame) -> Array:
         u = noise + frame.shift
-        u = u if self.shape is None else self.shape.inverse(u, frame.lean)
+        u = u if self.shape is None else self.shape.inverse(u, frame.shape_index)
         return self.center + self.scale * (frame.location + frame.scale * u)
 
     def forward(self, x: Array, given: Array) -> tuple[Array, Array]:

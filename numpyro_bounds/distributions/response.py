@@ -1,11 +1,12 @@
 """The outcome that is linear in θ, and the law of θ given the noise."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution, Normal, constraints
+from numpyro.distributions.util import validate_sample
 
 from ..core.arrays import Array, namespace
 
@@ -22,9 +23,13 @@ class Coefficients(Distribution):
     :param scale: θ's standard deviation given the noise: a number, or shaped (K,).
     """
 
-    pytree_data_fields = ("loc", "scale")
+    arg_constraints: ClassVar = {
+        "noise": constraints.real_vector,
+        "weights": constraints.real_matrix,
+        "scale": constraints.independent(constraints.nonnegative, 1),
+    }
     support = constraints.real_vector
-    reparametrized_params = ["loc", "scale"]  # noqa: RUF012
+    reparametrized_params: ClassVar = ["noise", "weights", "scale"]
 
     def __init__(
         self, noise: Any, weights: Any, scale: Any, *, validate_args: bool | None = None
@@ -37,19 +42,22 @@ class Coefficients(Distribution):
                 f"With {width} noise(s), `weights` must have shape ({width + 1}, K); "
                 f"got {weights.shape}."
             )
-        self.loc = noise @ weights[-width:] + (weights[0] if len(weights) > width else 0.0)
-        self.scale = jnp.broadcast_to(scale, self.loc.shape)
-        super().__init__(self.loc.shape[:-1], self.loc.shape[-1:], validate_args=validate_args)
+        self.noise, self.weights = noise, weights
+        self.scale = jnp.broadcast_to(scale, (*noise.shape[:-1], weights.shape[1]))
+        super().__init__(noise.shape[:-1], weights.shape[1:], validate_args=validate_args)
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
-        return self.loc + self.scale * jax.random.normal(key, self.shape(sample_shape))
+        return self.mean + self.scale * jax.random.normal(key, self.shape(sample_shape))
 
+    @validate_sample
     def log_prob(self, value: Any) -> Array:
-        return jnp.sum(Normal(self.loc, self.scale).log_prob(value), axis=-1)
+        return jnp.sum(Normal(self.mean, self.scale, validate_args=False).log_prob(value), axis=-1)
 
     @property
     def mean(self) -> Array:
-        return self.loc
+        width = self.noise.shape[-1]
+        intercept = self.weights[0] if len(self.weights) > width else 0.0
+        return self.noise @ self.weights[-width:] + intercept
 
     @property
     def variance(self) -> Array:
@@ -65,21 +73,28 @@ class Response(Distribution):
     :param scale: the standard deviation of the outcome given θ.
     """
 
-    pytree_data_fields = ("features", "theta", "scale")
+    arg_constraints: ClassVar = {
+        "features": constraints.real_vector,
+        "theta": constraints.real_vector,
+        "scale": constraints.nonnegative,
+    }
     support = constraints.real
-    reparametrized_params = ["features", "theta", "scale"]  # noqa: RUF012
+    reparametrized_params: ClassVar = ["features", "theta", "scale"]
 
     def __init__(
         self, features: Any, theta: Any, scale: Any = 1.0, *, validate_args: bool | None = None
     ) -> None:
         if isinstance(theta, Coefficients):
-            scale = jnp.sqrt(scale**2 + jnp.sum(features**2 * theta.variance, axis=-1))
+            spread = jnp.sqrt(scale**2 + jnp.sum(features**2 * theta.variance, axis=-1))
+            scale = jnp.where(jnp.asarray(scale) < 0, scale, spread)
             theta = theta.mean
         if np.shape(features)[-1:] != np.shape(theta)[-1:] or not np.ndim(features):
             raise ValueError(
                 "`features` and `theta` must have the same last axis; got shapes "
                 f"{np.shape(features)} and {np.shape(theta)}."
             )
+        if isinstance(scale, int | float) and scale < 0:
+            raise ValueError(f"Response's `scale` must be zero or more; got {scale}.")
         self.features, self.theta, self.scale = features, theta, scale
         batch = np.broadcast_shapes(np.shape(features)[:-1], np.shape(theta)[:-1], np.shape(scale))
         super().__init__(batch, validate_args=validate_args)
@@ -90,6 +105,7 @@ class Response(Distribution):
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         return self._normal().sample(key, sample_shape)
 
+    @validate_sample
     def log_prob(self, value: Any) -> Array:
         return self._normal().log_prob(value)
 

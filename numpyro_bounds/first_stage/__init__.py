@@ -1,1 +1,1 @@
-"""Fitting the first stage, and testing what the instruments move."""
+"""Everything before the outcome's model: adjustment, instruments and flows."""

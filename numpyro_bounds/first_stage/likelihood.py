@@ -27,7 +27,9 @@ class Scores(NamedTuple):
         return namespace(parts).concatenate(parts, axis=1)
 
 
-def _noise(margin: Margin, x: Array, frame: Frame, derivatives: bool) -> tuple[Any, ...]:
+def _noise(
+    margin: Margin, x: Array, frame: Frame, derivatives: bool, spline: bool
+) -> tuple[Any, ...]:
     """The noise and the log of its slope in x; then, if wanted, the derivatives of each."""
     xp = namespace(margin, x)
     scale = frame.scale
@@ -36,9 +38,9 @@ def _noise(margin: Margin, x: Array, frame: Frame, derivatives: bool) -> tuple[A
     if not derivatives:
         return *values, None, None
     u = margin.residual(x, frame)
-    on_value, on_slope = (
-        (None, None) if margin.shape is None else margin.shape.sensitivities(u, frame.lean)
-    )
+    on_value = on_slope = None
+    if margin.shape is not None and spline:
+        on_value, on_slope = margin.shape.sensitivities(u, frame.shape_index)
     return (
         *values,
         Scores((-slope / scale, -slope * u, -xp.ones_like(u)), on_value),
@@ -53,16 +55,23 @@ def _mix(*terms: tuple[Array, Scores]) -> Scores:
 
 
 def likelihood(
-    margin: Margin, x: Array, features: tuple[Array, ...], derivatives: bool = True
+    margin: Margin,
+    x: Array,
+    features: tuple[Array, ...],
+    derivatives: bool = True,
+    spline: bool = True,
 ) -> tuple[Array, Any]:
-    """Each row's log-likelihood and scores. A tied row has the probability of its interval."""
+    """Each row's log-likelihood and scores. A tied row has the probability of its interval.
+
+    Without ``spline``, the scores leave out the shape's parameters.
+    """
     xp, frame = namespace(margin, x), margin.frame(features)
     low, high = margin.edges(x)
-    noise, log_slope, d_noise, d_slope = _noise(margin, low, frame, derivatives)
+    noise, log_slope, d_noise, d_slope = _noise(margin, low, frame, derivatives, spline)
     density = log_slope - (noise**2 + np.log(2 * np.pi)) / 2
     if margin.ties is None:
         return density, derivatives and _mix((-noise, d_noise), (xp.ones_like(noise), d_slope))
-    upper, _, d_upper, _ = _noise(margin, high, frame, derivatives)
+    upper, _, d_upper, _ = _noise(margin, high, frame, derivatives, spline)
     tied, mass = high > low, normal_mass(noise, upper)
     at_low, at_high = (xp.exp(-(n**2) / 2) / (np.sqrt(2 * np.pi) * mass) for n in (noise, upper))
     return xp.where(tied, xp.log(mass), density), derivatives and _mix(
@@ -70,11 +79,11 @@ def likelihood(
     )
 
 
-def noise_jacobian(margin: Margin, noise: Array, given: Array) -> Array:
+def noise_jacobian(margin: Margin, noise: Array, given: Array, spline: bool) -> Array:
     """How the parameters move the noise of the x that now has ``noise``."""
     features = margin.features(given)
     x = margin.inverse(noise, given)
-    return _noise(margin, x, margin.frame(features), True)[2].dense(features)
+    return _noise(margin, x, margin.frame(features), True, spline)[2].dense(features)
 
 
 def _totals(margin: Margin, weights: Array, x: Array, *features: Array) -> tuple[Array, ...]:
@@ -176,7 +185,9 @@ def maximise(
             length /= 3
         if length <= 1e-4:
             break
-        parameters, gain, value = parameters + length * step, reached - value, reached
+        parameters = parameters + length * step
+        gain = reached - value
+        value = reached
         # A spline's sharp edge can cut one step short, with much still to gain.
         stalls = stalls + 1 if gain < (1 if margin.shape is None else 20) * enough else 0
         if stalls >= (1 if promised < 100 * enough else 3):

@@ -3,67 +3,38 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import betaincc, chdtrc, chdtri
 
-from ..bases import SplineBasis
-from ..core.arrays import Array, gram, inverse_root, regress, solve_gram, standardise
+from ..core.arrays import Array, gram, inverse_root, residuals, standardise
 from ..core.sample import Sample
-from .search import normal_scores
+from .score_tests import curves_in, normal_scores, p_value, whitened
 
 LEVEL = 0.01
 
 
 @dataclass(frozen=True)
 class Relevance:
-    """``still`` holds, as columns, the combinations of standardised treatments that do not move.
+    """Combinations of the standardised treatments, as orthonormal columns.
 
-    ``projector`` takes those combinations out of a row of changes in the treatments.
+    The instruments change nothing about those in ``unmoved``, and not the mean of those in
+    ``mean_unmoved``.
     """
 
-    still: Array
-    projector: Array
+    unmoved: Array
+    mean_unmoved: Array
+
+    @classmethod
+    def all_or_nothing(cls, width: int, moved: bool) -> "Relevance":
+        unmoved = np.eye(width)[:, : 0 if moved else width]
+        return cls(unmoved, unmoved)
 
 
-def _residuals(values: Array, controls: Array, weights: Array) -> Array:
-    return values - controls @ regress(controls, values, weights)
-
-
-def _whitened(values: Array, controls: Array, weights: Array) -> Array:
-    """An orthonormal basis of what ``values`` add to the controls."""
-    rest = _residuals(values, controls, weights)
-    rest = rest[:, weights @ rest**2 > 1e-10 * (weights @ values**2)]
-    return rest @ inverse_root(gram(rest, weights), 1e-9)
-
-
-def _p_value(targets: Array, features: Array, sample: Sample) -> float:
-    """A robust score test that no target is correlated with any feature."""
-    if not 0 < features.shape[1] < sample.units - 1:
-        return 1.0
-    count, statistic = features.shape[1], 0.0
-    for target in targets.T:
-        scores = features * target[:, None]
-        totals, mean = sample.unit_totals(scores), sample.weights @ scores
-        own = mean @ solve_gram(totals.T @ totals, mean)
-        if sample.clusters is not None:
-            # The statistic cannot exceed the number of clusters, so it is put on the χ² scale.
-            share = min(own / sample.units, 1.0)
-            own = chdtri(count, max(betaincc(count / 2, (sample.units - count) / 2, share), 1e-200))
-        statistic += own
-    return float(chdtrc(targets.shape[1] * count, statistic))
-
-
-def score_test(targets: Array, features: Array, controls: Array, sample: Sample) -> float:
-    """The p-value that, given the controls, no target is correlated with any feature."""
-    targets, features = (_whitened(v, controls, sample.weights) for v in (targets, features))
-    return _p_value(targets, features, sample)
-
-
-def curves_in(instruments: Array, sample: Sample, size: int) -> Array:
-    """The instruments, with a spline in each if the sample can afford it."""
-    if not 0 < instruments.shape[1] * size <= sample.draws / 20:
-        return instruments
-    fitted = [SplineBasis(size).fit(column, weights=sample.weights) for column in instruments.T]
-    return np.hstack([f(column)[:, 1:] for f, column in zip(fitted, instruments.T, strict=True)])
+def _complement(moved: Array, values: Array, sample: Sample) -> Array:
+    """The combinations that are uncorrelated with the ``moved`` ones."""
+    paths = gram(values, sample.weights) @ moved
+    rest = np.linalg.svd(paths.T)[2][paths.shape[1] :].T if moved.size else np.eye(len(moved))
+    # A treatment that takes no real part in an unmoved direction is left out of it altogether.
+    alone = np.linalg.norm(rest, axis=1) < min(4 / np.sqrt(sample.effective), 0.3)
+    return np.linalg.qr(rest * ~alone[:, None])[0] if alone.any() and rest.size else rest
 
 
 def relevance(treatments: Array, instruments: Array, controls: Array, sample: Sample) -> Relevance:
@@ -75,52 +46,30 @@ def relevance(treatments: Array, instruments: Array, controls: Array, sample: Sa
     weights, width = sample.weights, treatments.shape[1]
     # Ranks make the test safe under heavy tails, but would bend a relation between treatments.
     values = normal_scores(treatments[:, 0], weights)[:, None] if width == 1 else treatments
-    values = _residuals(standardise(values, weights), controls, weights)
+    values = residuals(standardise(values, weights), controls, weights)
     directions = inverse_root(gram(values, weights), 1e-9)
     directions = directions[:, np.linalg.norm(directions, axis=0) < 1e5]
     instruments, moved = standardise(instruments, weights), np.empty((width, 0))
     if instruments.shape[1] == 1:
         instruments = normal_scores(instruments[:, 0], weights)[:, None]
-    linear = _whitened(instruments, controls, weights)
+    linear = whitened(instruments, controls, weights)
     if sample.units < 3 * linear.shape[1]:
         # So few clusters could reject nothing, as when each is one value of the instrument.
-        sample = replace(sample, clusters=None)
+        sample = replace(sample, groupings=())
     curved = (
-        _whitened(curves_in(instruments, sample, 6), controls, weights) if linear.size else linear
+        whitened(curves_in(instruments, sample, 6), controls, weights) if linear.size else linear
     )
     for features, level in [(linear, LEVEL / 2), (curved, LEVEL / 4)]:
         used = features @ ((features.T * weights) @ (values @ moved))
-        features = _whitened(features, used, weights) if moved.size else features
-        while directions.size and _p_value(values @ directions, features, sample) < level:
+        features = whitened(features, used, weights) if moved.size else features
+        while directions.size and p_value(values @ directions, features, sample) < level:
             left, _, right = np.linalg.svd((values @ directions).T * weights @ features)
             directions, features = directions @ left, (features @ right.T)[:, 1:]
             moved, directions = np.hstack([moved, directions[:, :1]]), directions[:, 1:]
+    mean_unmoved = _complement(moved, values, sample)
     for direction in directions.T:
         spread = np.abs(values @ direction)
-        spread = _residuals(normal_scores(spread, weights)[:, None], controls, weights)
-        if _p_value(spread, curved, sample) < LEVEL / 4 / directions.shape[1]:
+        spread = residuals(normal_scores(spread, weights)[:, None], controls, weights)
+        if p_value(spread, curved, sample) < LEVEL / 4 / directions.shape[1]:
             moved = np.column_stack([moved, direction])
-    paths = gram(values, weights) @ moved
-    still = np.linalg.svd(paths.T)[2][paths.shape[1] :].T if moved.size else np.eye(width)
-    # A treatment that takes no real part in an unmoved direction is left out of it altogether.
-    noise = 4 / np.sqrt(sample.effective)
-    alone = np.linalg.norm(still, axis=1) < min(noise, 0.3)
-    if alone.any() and still.size:
-        still = np.linalg.qr(still * ~alone[:, None])[0]
-    return Relevance(still, np.eye(width) - still @ still.T)
-
-
-def first_stage_f(treatments: Array, instruments: Array, controls: Array, sample: Sample) -> float:
-    """The robust F statistic of the instruments, in the direction that they move least."""
-    weights = sample.weights
-    values = _whitened(standardise(treatments, weights), controls, weights)
-    features = _whitened(standardise(instruments, weights), controls, weights)
-    if features.shape[1] < max(values.shape[1], 1) or not values.size:
-        return 0.0
-    left, _, right = np.linalg.svd(values.T * weights @ features)
-    target, weakest = values @ left[:, -1], (features @ right.T)[:, values.shape[1] - 1 :]
-    residual = target - features @ ((weights * target) @ features)
-    totals, slope = sample.unit_totals(weakest * residual[:, None]), (weights * target) @ weakest
-    return float(
-        slope @ np.linalg.solve(totals.T @ totals + 1e-300 * np.eye(len(slope)), slope) / len(slope)
-    )
+    return Relevance(_complement(moved, values, sample), mean_unmoved)

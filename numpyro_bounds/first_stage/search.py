@@ -10,17 +10,18 @@ from ..core.sample import Sample
 from ..distributions.margin import Margin, Ties, within
 from ..distributions.spline import MonotoneSpline
 from ..distributions.terms import Terms
-from ..selection.growth import Candidates, grow
+from .growth import Candidates, grow
 from .likelihood import likelihood, maximise
+from .score_tests import dependence, legendre, normal_scores
 
-PILOT_ROWS = 1500
-
-
-def normal_scores(values: Array, weights: Array) -> Array:
-    """The normal quantile of each value's mid-rank."""
-    codes = np.unique(values, return_inverse=True)[1]
-    shares = np.bincount(codes, weights)
-    return ndtri(np.clip(np.cumsum(shares) - shares / 2, 1e-9, 1 - 1e-9))[codes]
+# The ways to shape the noise are raced on this many rows, which is enough to pick the winner.
+RACE_ROWS = 1500
+# Where an adequate margin takes a search, it is made on this many rows and then refitted.
+SEARCH_ROWS = 4000
+# A margin is adequate if a test at this level finds its noise independent.
+ADEQUATE_LEVEL = 0.002
+# The shape may change with w once the χ² of 8 degrees of freedom for that is above this.
+CHANGING_SHAPE = 40
 
 
 def _spline_through(u: Array, spread: float, sample: Sample, pieces: int) -> MonotoneSpline:
@@ -60,34 +61,63 @@ class Search:
         margin = self._steady()
         if self.pieces < 3 or margin.deterministic or not self.given.shape[1]:
             return margin
-        shapes = np.polynomial.legendre.legvander(2 * ndtr(self._noise(margin)) - 1, 8)[:, 1:]
-        shapes, leans = shapes * np.sqrt(2 * np.arange(1, 9) + 1), []
+        shapes, indices = legendre(self._noise(margin), 8), []
         for terms, coefficients in zip(margin.terms, margin.coefficients, strict=True):
             index = terms(self.given) @ coefficients
             center, scale = location_scale(index, self.weights)
-            lean = standardise(np.tanh((index - center) / (1.5 * scale)), self.weights)
-            strength = self.sample.effective * (((self.weights * lean) @ shapes) ** 2).sum()
+            shape_index = standardise(np.tanh((index - center) / (1.5 * scale)), self.weights)
+            strength = self.sample.effective * (((self.weights * shape_index) @ shapes) ** 2).sum()
             coefficients = (coefficients - center * np.eye(1, terms.size)[0]) / (1.5 * scale)
-            leans += [(strength, terms, coefficients)] if terms.size > 1 else []
-        strength, terms, coefficients = max(leans, key=lambda lean: lean[0])
-        if strength < 40:
+            indices += [(strength, terms, coefficients)] if terms.size > 1 else []
+        strength, terms, coefficients = max(indices, key=lambda found: found[0])
+        if strength < CHANGING_SHAPE:
             return margin
         shape = margin.shape or self._with_shape(margin).shape
         assert shape is not None
-        shape = replace(shape, tilts=np.zeros(len(shape.knots) + 1))
-        tilted = self._refine(replace(margin, shape=shape, lean=(terms, coefficients)))
-        return self._winner([self._maximise(margin), tilted])
+        shape = replace(shape, index_slopes=np.zeros(len(shape.knots) + 1))
+        varying = self._refine(replace(margin, shape=shape, shape_index=(terms, coefficients)))
+        return self._winner([self._maximise(margin), varying])
+
+    def adequate(self) -> Margin:
+        """A location, a scale and a shape from moments if those will do, and else :meth:`best`."""
+        margin = self._additive(robust=False)
+        if margin.deterministic:
+            return margin
+        for _ in range(2 if self.ties is None else 0):
+            shaped = self._with_shape(margin) if self._looks_abnormal(margin) else margin
+            found = dependence(self._noise(shaped), self.given, self.weights)
+            if found.p_value(self.sample.effective) > ADEQUATE_LEVEL:
+                return shaped
+            margin = self._with_scale(margin)
+        rows, few = self.sample.thinned(most=SEARCH_ROWS)
+        if few is self.sample:
+            return self.best()
+        found_on_few = Search(self.x[rows], Candidates(self.given[rows], few), self.ties).best()
+        return maximise(found_on_few, self.x, self.given, self.sample, steps=3)[0]
+
+    def _with_scale(self, margin: Margin) -> Margin:
+        """The margin with a log scale that is linear in w, by regressing the log residuals."""
+        u = margin.residual(self.x, margin.frame(margin.features(self.given)))
+        features, (location, _, shift) = self.linear(self.given), margin.coefficients
+        log_scale = np.zeros(self.linear.size)
+        for _ in range(3):
+            size = np.abs(u) * np.exp(-features @ log_scale)
+            # The small constant keeps a residual near zero from having a huge logarithm.
+            log_scale += 1.15 * regress(features, np.log(size + 0.1 * size.mean()), self.weights)
+        log_scale[0] += np.log(self.weights @ (u * np.exp(-features @ log_scale)) ** 2) / 2
+        log_scale[: len(margin.coefficients[1])] += margin.coefficients[1]
+        return self._margin((self.linear, self.linear, Terms()), location, log_scale, shift)
 
     def _steady(self) -> Margin:
         """A normal if that fits, and otherwise the best of the ways to give the noise a shape."""
         if (start := self._additive(robust=False)).deterministic:
             return start
-        if len(self.x) <= 1.5 * PILOT_ROWS or self.pieces < 1:
+        if len(self.x) <= 1.5 * RACE_ROWS or self.pieces < 1:
             return self._race(start, thorough=True)
         plain, shaped = self._maximise(start)[0], []
         if self._looks_abnormal(plain):
             # The ways to shape it are raced on some of the rows, and only the winner goes on.
-            rows, few = self.sample.thinned(most=PILOT_ROWS)
+            rows, few = self.sample.thinned(most=RACE_ROWS)
             pilot = Search(self.x[rows], Candidates(self.given[rows], few), self.ties)
             winner = pilot._race(pilot._additive(robust=False), thorough=False)
             shaped = [] if winner.shape is None else [self._with_knots(winner)]
@@ -96,8 +126,8 @@ class Search:
                 return self._refine(shaped[0])[0]
         fits = [self._refine(plain)]
         if self._looks_abnormal(fits[0][0]):
-            rivals = [self._maximise(start) for start in [*shaped, self._with_shape(fits[0][0])]]
-            fits.append(self._refine(self._winner(rivals)))
+            others = [self._maximise(start) for start in [*shaped, self._with_shape(fits[0][0])]]
+            fits.append(self._refine(self._winner(others)))
         return self._winner(fits)
 
     def _race(self, start: Margin, thorough: bool) -> Margin:
@@ -113,7 +143,7 @@ class Search:
             starts += (
                 [self._with_shape(normal)] if len(normal.parameters) > len(plain.parameters) else []
             )
-            shaped = [self._maximise(rival) for rival in starts]
+            shaped = [self._maximise(start) for start in starts]
             leader = max(value for _, value in shaped)
             # The additive shape has the most to gain from further terms.
             close = [m for i, (m, v) in enumerate(shaped) if v > leader - (0.05 if i else 0.5)]
@@ -133,7 +163,9 @@ class Search:
 
     def _additive(self, robust: bool) -> Margin:
         """Least squares, or least absolute deviations, which heavy tails do not lead astray."""
-        target, features, weights = self.standardised, self.linear(self.given), self.weights
+        target = self.standardised
+        features = self.linear(self.given)
+        weights = self.weights
         residual = target - quantiles(target, 0.5, weights) if robust else target
         for _ in range(6 if robust else 1):
             if robust:
@@ -175,7 +207,8 @@ class Search:
     def _looks_abnormal(self, margin: Margin) -> bool:
         """A cheap test, by Hermite moments and by bins, of whether a spline is worth trying."""
         noise = self._noise(margin)
-        skew, kurtosis = self.weights @ noise**3, self.weights @ noise**4 - 3
+        weighted = self.weights * noise**2
+        skew, kurtosis = weighted @ noise, weighted @ noise**2 - 3
         bins = np.bincount(np.minimum(ndtr(noise) * 16, 15).astype(int), self.weights, 16)
         size = self.sample.effective
         uneven = size * 16 * ((bins - 1 / 16) ** 2).sum() > 40
@@ -203,13 +236,13 @@ class Search:
             gained, first = value - first, value
             if (
                 margin.shape is not None
-                and margin.lean is None
+                and margin.shape_index is None
                 and margin.terms[2].size == 1
                 and (gained > 0.02 or strained)
             ):
                 # The residuals have moved, so the knots follow them.
-                rivals = (margin, value), self._maximise(self._with_shape(margin))
-                margin, value = max(rivals, key=lambda fit: fit[1])
+                others = (margin, value), self._maximise(self._with_shape(margin))
+                margin, value = max(others, key=lambda fit: fit[1])
             if margin is before:
                 break
             strained = value - first > 0.005
@@ -224,8 +257,6 @@ class Search:
             return margin
         all_terms, coefficients = list(margin.terms), list(margin.coefficients)
         fitted = features[block] @ coefficients[block]
-        all_terms[block], coefficients[block] = (
-            terms,
-            regress(terms(self.given), fitted, self.weights),
-        )
+        all_terms[block] = terms
+        coefficients[block] = regress(terms(self.given), fitted, self.weights)
         return replace(margin, terms=tuple(all_terms), coefficients=tuple(coefficients))

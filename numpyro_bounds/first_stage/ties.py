@@ -10,7 +10,8 @@ from ..distributions.margin import MOST_DISCRETE_LEVELS, Ties
 def find_ties(x: Array, sample: Sample) -> Ties | None:
     """Every level of a rounded column, or the heaps in a continuous one."""
     levels, codes = np.unique(x, return_inverse=True)
-    shares, counts = np.bincount(codes, sample.weights), np.bincount(codes, sample.counts)
+    shares = np.bincount(codes, sample.weights)
+    counts = np.bincount(codes, sample.counts)
     heaps = (shares > 0.02) & (counts > max(4, 5 * np.median(counts)))
     discrete = len(levels) <= MOST_DISCRETE_LEVELS
     # Rounding that is finer than this changes no noise by enough to matter.

@@ -1,39 +1,31 @@
 """What the two front ends share: checking the options, and running a model on a table."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
-import numpy as np
 import optax
 
 from ..assumptions import Leak, as_assumptions
-from ..bases import Basis, FunctionBasis
-from ..core.arrays import Array, few_levels, find_levels, level_count, quantiles
-from ..core.checks import number, one_of, whole_number
+from ..bases import Basis, FunctionBasis, HarmonicBasis
+from ..classes import STANDARD_MODELS
+from ..core.arrays import Array
+from ..core.checks import confidence_level, one_of, whole_number
 from ..core.runtime import generator
-from ..estimands import Mean
-from ..first_stage.fit import fit_ranks
+from ..estimands import Slope
 from ..guides import AutoGuide
-from ..infer.analysis import Analysis, Method
-from ..infer.loss import Lagrangian
-from ..infer.messages import Labels
-from ..infer.response_types import count_levels
-from ..infer.routine import OptimizeBounds, solve_by_steps, solve_convex
-from ..results.bounds import Bounds
-from ..selection.ladder import treatment_rungs
-from ..uncertainty import margins
-from .models import LevelIndicators, instrument_model, mediator_model
+from ..loss import Lagrangian
+from ..report.bounds import Bounds
+from ..report.estimates import Source
+from ..routine import OptimizeBounds
+from .mistakes import check_relations
+from .models import instrument_model, mediator_model
+from .points import make_estimand
 from .saving import describe_call
 from .table import Table, load
 
-FEWEST_ROWS = 20
-POINTS = 20
-
-
-class _At(Mean):
-    label = "`at`"
+SITES = {"x": "treatment", "y": "outcome", "z": "instrument", "m": "mediator", "w": "covariates"}
 
 
 @cache
@@ -42,12 +34,18 @@ def _adam() -> Any:
     return optax.adam(0.02)
 
 
+def _is_auto(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value == "auto")
+
+
 @dataclass
 class Options:
     """The keywords of both front ends, checked before any work is done."""
 
+    estimand: str
     at: Any
     baseline: Any
+    among: Any
     basis: Any
     guide: Any
     slack: Any
@@ -56,10 +54,12 @@ class Options:
     solver: str
     num_steps: Any
     ci_level: float | None
+    simultaneous: bool
     rng_key: Any
     progress_bar: bool | None
 
     def __post_init__(self) -> None:
+        one_of("estimand", self.estimand, ("mean", "slope", "shift"))
         if isinstance(self.basis, str):
             one_of("basis", self.basis, ("auto",))
         elif isinstance(self.basis, type) or not callable(self.basis):
@@ -69,164 +69,88 @@ class Options:
             )
         if isinstance(self.guide, type) and issubclass(self.guide, AutoGuide):
             self.guide = self.guide()
-        if not isinstance(self.guide, AutoGuide):
+        self.guide = None if _is_auto(self.guide) else self.guide
+        if self.guide is not None and not isinstance(self.guide, AutoGuide):
             raise ValueError(
-                "`guide` must be AutoLinear, AutoSmooth, AutoFree or AutoNeural; got "
+                "`guide` must be 'auto', AutoLinear, AutoSmooth, AutoFree or AutoNeural; got "
                 f"{self.guide!r}. A guide of your own goes to `OptimizeBounds`."
             )
         one_of("solver", self.solver, ("auto", "exact", "lagrangian"))
-        automatic = self.num_steps is None or (
-            isinstance(self.num_steps, str) and self.num_steps == "auto"
+        self.num_steps = (
+            None if _is_auto(self.num_steps) else whole_number("num_steps", self.num_steps, least=1)
         )
-        self.num_steps = None if automatic else whole_number("num_steps", self.num_steps, least=1)
-        if self.ci_level is not None and not 0 < number("ci_level", self.ci_level) < 1:
-            raise ValueError(
-                f"`ci_level` must be between 0 and 1, as 0.95, or None; got {self.ci_level!r}."
-            )
+        self.ci_level = confidence_level(self.ci_level)
         self.assume = as_assumptions(self.assume)
         if any(isinstance(item, Leak) for item in self.assume):
             raise ValueError(
                 "`assume` takes no Leak here; `mediator_bounds` has the `leak` keyword."
             )
-        self.rng_key = (
-            int(generator(self.rng_key).integers(1 << 31))
-            if not isinstance(self.rng_key, int)
-            else self.rng_key
+        if not isinstance(self.rng_key, int):
+            self.rng_key = int(generator(self.rng_key).integers(1 << 31))
+        Lagrangian(
+            Slope("y", wrt="x", among=self.among),
+            slack=self.slack,
+            norm=self.norm,
+            assume=self.assume,
         )
-        self.loss(0.0)
-
-    @property
-    def automatic(self) -> bool:
-        return isinstance(self.basis, str)
-
-    def loss(self, at: Any, *more: Any) -> Lagrangian:
-        estimand = _At(
-            "y", do={"x": at}, baseline=None if self.baseline is None else {"x": self.baseline}
-        )
-        return Lagrangian(estimand, slack=self.slack, norm=self.norm, assume=(*more, *self.assume))
-
-    def lists_types(self, blocks: dict[str, Array], sample: Any) -> bool:
-        if "instrument" not in blocks or not self.automatic or not self.guide.curved:
-            return False
-        adjusted = blocks["covariates"].shape[1] > 0
-        return count_levels(blocks["treatment"], blocks["instrument"], adjusted, sample) is not None
 
 
-def default_points(x: Array, weights: Array) -> Array:
-    """The levels, or else a grid along each central range, with the others at their medians."""
-    low, middle, high = np.array([quantiles(c, [0.05, 0.5, 0.95], weights) for c in x.T]).T
-    if (found := few_levels(x, POINTS)) is not None:
-        levels = np.unique(x[found[0]], axis=0)
-        central = ((levels >= low) & (levels <= high)).all(axis=1)
-        # Of many levels, the outer ones are rare and their bounds would dwarf the rest.
-        return levels[central] if len(levels) > POINTS // 2 and central.sum() > 2 else levels
-    lines, count = [], max(POINTS // x.shape[1], 4)
-    for j, column in enumerate(x.T):
-        ends = (low[j], high[j]) if high[j] > low[j] else (column.min(), column.max())
-        line = (
-            np.unique(column)
-            if level_count(column, count + 1) <= count
-            else np.linspace(*ends, count)
-        )
-        lines.append(np.where(np.arange(x.shape[1]) == j, line[:, None], middle))
-    return np.vstack(lines)
+def _sites(table: Table) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The model's data, and the names of its columns."""
+    data, names = {}, {"rows": table.row_names}
+    for site, role in SITES.items():
+        if table.names.get(role):
+            block, names[site] = table.blocks[role], table.names[role]
+            data[site] = block[:, 0] if block.shape[1] == 1 and site not in "zw" else block
+    for role, columns in table.groups.items():
+        for position, (name, codes) in enumerate(columns.items()):
+            data[f"{role} {position}"], names[f"{role} {position}"] = codes, [name]
+    data |= {} if table.weights is None else {"weights": table.weights}
+    for values in data.values():
+        values.flags.writeable = False  # they are our own copies, so the routine need make none
+    return data, names
 
 
-def _by_name(argument: str, values: Any, names: list[str]) -> Any:
-    """A frame or a mapping of points, as a matrix in the treatments' order."""
-    if not hasattr(values, "columns") and not isinstance(values, dict):
-        return values
-    try:
-        return np.column_stack(np.broadcast_arrays(*(np.asarray(values[name]) for name in names)))
-    except (KeyError, ValueError):
-        raise ValueError(f"`{argument}` must have equally long columns named {names}.") from None
-
-
-def _bases(options: Options, table: Table, cause: Array, types: bool) -> list[Basis]:
-    rows, sample = table.sample.thinned(cause.size // len(cause))
-    matrix, y = cause.reshape(len(cause), -1), table.blocks["outcome"][:, 0]
-    if types:
-        levels = find_levels(matrix)[0]
-        return [FunctionBasis(LevelIndicators(matrix[levels])).fit(cause[levels])]
-    basis = options.basis
-    rungs = (
-        treatment_rungs(matrix[rows], sample)
-        if options.automatic
-        else [basis if isinstance(basis, Basis) else FunctionBasis(basis)]
+def run_job(
+    table_like: Any, roles: dict[str, Any], options: Options, leak: Leak | None = None
+) -> Bounds:
+    table = load(table_like, roles, options.among)
+    check_relations(table)
+    estimand, options.at, options.baseline = make_estimand(
+        options.estimand,
+        options.at,
+        options.baseline,
+        None if isinstance(options.among, Mapping) else options.among,
+        table,
     )
-    return [rung.fit(cause[rows], y[rows], weights=sample.weights) for rung in rungs]
-
-
-def _squeezed(block: Array) -> Array:
-    return block[:, 0] if block.shape[1] == 1 else block
-
-
-def run_job(data: Any, roles: dict[str, Any], options: Options, leak: Leak | None = None) -> Bounds:
-    table = load(data, roles, options.lists_types)
-    blocks, sample, names = table.blocks, table.sample, table.names
-    x, y, w = _squeezed(blocks["treatment"]), blocks["outcome"][:, 0], blocks["covariates"]
-    options.baseline = _by_name("baseline", options.baseline, names["treatment"])
-    at = _by_name("at", options.at, names["treatment"])
-    if at is None:
-        rows, few = sample.thinned()
-        at = default_points(blocks["treatment"][rows], few.weights)
-        if options.baseline is not None and np.size(options.baseline) == at.shape[1]:
-            at = at[(at != np.ravel(options.baseline)).any(axis=1)]
-    loss = options.loss(at, *([leak] if leak else []))
-    settings, contrasts = loss.estimand.terms({"x": x.shape[1:]})
-    options.at = settings["x"][: len(contrasts)]
-
-    types = options.lists_types(blocks, sample)
-    if not types and sample.draws < FEWEST_ROWS:
-        raise ValueError(
-            f"Too few rows: `data` has {sample.draws:.0f} distinct ones, of {FEWEST_ROWS} needed."
+    (data, names), automatic = _sites(table), isinstance(options.basis, str)
+    basis = HarmonicBasis() if automatic else options.basis
+    basis = basis if isinstance(basis, Basis) else FunctionBasis(basis)
+    basis = basis.fit(data["m" if leak else "x"], data["y"], weights=table.weights)
+    assume = (*([leak] if leak else []), *options.assume)
+    routine = OptimizeBounds(
+        mediator_model if leak else instrument_model,
+        options.guide,
+        _adam(),
+        Lagrangian(
+            estimand, slack=options.slack, norm=options.norm, assume=assume, nonparametric=automatic
+        ),
+        confounded={"theta": ["x", "m"] if leak else ["x"]},
+        ci_level=options.ci_level,
+        simultaneous=options.simultaneous,
+        classes=STANDARD_MODELS,
+        names=names
+        | {"theta": [repr(basis)]}
+        | ({"among": options.among} if isinstance(options.among, Mapping) else {}),
+    )
+    if options.solver == "lagrangian" or (
+        options.solver == "auto" and options.guide and options.guide.hidden
+    ):
+        result = routine.run(
+            options.rng_key, options.num_steps, basis, data, progress_bar=options.progress_bar
         )
-    if not types and sample.effective < FEWEST_ROWS / 4:
-        raise ValueError(
-            f"The `weights` leave the worth of only {sample.effective:.1f} rows. Trim the largest."
-        )
-    model: Callable[..., None]
-    if leak is None:
-        model, confounded, source, cause = instrument_model, ["x"], blocks["instrument"], x
     else:
-        model, confounded, source, cause = (
-            mediator_model,
-            ["x", "m"],
-            x,
-            _squeezed(blocks["mediator"]),
-        )
-    bases = _bases(options, table, cause, types)
-    flow = None if types else fit_ranks(cause, np.column_stack([source, w]), sample)
-    routine = OptimizeBounds(model, options.guide, _adam(), loss, confounded={"theta": confounded})
-    graph = routine.trace((bases[0], flow, source, w, cause, y), {}, sample)
-    rivals = [
-        replace(
-            graph,
-            model=partial(model, basis, flow, source, w, cause, y),
-            latents={"theta": (basis.size,)},
-        )
-        for basis in bases
-    ]
-    study = routine.study(options.rng_key, rivals, extrapolate=not options.automatic)
-
-    solve: Callable[..., Any] = partial(solve_convex, progress_bar=options.progress_bar)
-    if options.solver == "lagrangian" or (options.solver == "auto" and not options.guide.convex):
-        solve = partial(solve_by_steps, routine.optim, options.num_steps, options.progress_bar)
-    sites = {
-        "x": "treatment",
-        "y": "outcome",
-        "z": "instrument",
-        "m": "mediator",
-        "w": "covariates",
-    }
-    labels = Labels(
-        {site: names[role] for site, role in sites.items() if role in names},
-        [repr(basis) + (", chosen automatically" if options.automatic else "") for basis in bases],
-        {name: column.storable() for name, column in table.observed.items()},
-        table.positions,
-        table.row_names,
-        table.dropped,
-        describe_call(roles, vars(options), leak, table),
-    )
-    method = Method(solve, margins, options.ci_level)
-    return Analysis(study, *method.solve(study), labels, method).bounds()
+        result = routine.solve(options.rng_key, basis, data, progress_bar=options.progress_bar)
+    columns = {name: column.storable() for name, column in table.observed.items()}
+    source = Source(columns, table.used, describe_call(roles, vars(options), leak, table))
+    return replace(result.bounds, num_dropped=table.dropped, source=source)

@@ -1,1 +1,1 @@
-"""The program, built once from a model, and the two solvers that read it."""
+"""From a question to an answer: the model classes that apply, their hull, and intervals."""

@@ -1,0 +1,1 @@
+"""What the classes that are linear in their coefficients share."""

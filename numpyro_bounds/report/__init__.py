@@ -1,0 +1,1 @@
+"""What users read: results, wording, diagnostics, plots and ArviZ data."""

@@ -1,1 +1,0 @@
-"""Results, and the ways to show and save them."""

@@ -1,1 +1,0 @@
-"""Choosing how flexible each stage is."""

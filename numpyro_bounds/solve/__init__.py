@@ -1,0 +1,1 @@
+"""The program, and the two solvers. Neither knows a model class."""

@@ -15,6 +15,9 @@ ROLES = {"outcome": "y", "treatment": "x", "instrument": "z"}
 GRID = np.array([-2.0, 0.0, 2.0])
 LINE = {"basis": nb.PolynomialBasis(1), "guide": nb.AutoLinear, "slack": 0}
 
+EFFECT = {"at": [1], "baseline": 0}
+SLOPE = {"estimand": "slope"}
+RANKS, ADDITIVE = [nb.RankInvariance()], [nb.AdditiveConfounding()]
 simulate = cache(nb.datasets.simulate)
 
 
@@ -23,6 +26,20 @@ def quietly():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", nb.BoundsWarning)
         yield
+
+
+@contextmanager
+def compilations():
+    compiled = []
+
+    def listen(event, duration, **details):
+        compiled.extend([event] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield compiled
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def normals(count, size, seed=0):
@@ -40,6 +57,12 @@ def iv(data, **options):
     return nb.iv_bounds(data, **{**ROLES, **options})
 
 
+def mediator(data, **options):
+    return nb.mediator_bounds(
+        data, **{"outcome": "y", "treatment": "x", "mediator": "m", **options}
+    )
+
+
 def bound(study, **options):
     front_end = nb.mediator_bounds if "leak" in study.roles else nb.iv_bounds
     return front_end(study.data, **{**study.roles, **options})
@@ -49,7 +72,21 @@ def width(bounds):
     return bounds.upper - bounds.lower
 
 
+def ci_width(bounds):
+    return bounds.ci_upper - bounds.ci_lower
+
+
+def middle(bounds):
+    return (bounds.lower + bounds.upper) / 2
+
+
 def covers(bounds, truth):
+    """The share of the points at which the interval holds the truth."""
+    return np.mean((bounds.ci_lower <= truth) & (truth <= bounds.ci_upper))
+
+
+def brackets(bounds, truth):
+    """The same for the bounds themselves."""
     return np.mean((bounds.lower <= truth) & (truth <= bounds.upper))
 
 

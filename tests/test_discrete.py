@@ -2,14 +2,13 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import as_counts, expand, iv, normals
+from helpers import EFFECT, as_counts, covers, expand, iv, normals
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import linprog
 
 import numpyro_bounds as nb
 
-EFFECT = {"at": [1], "baseline": 0}
 # Balke and Pearl (1997): the vitamin A and cholestyramine trials; then one that beats Manski.
 TABLES = [
     ([[74, 11514, 0, 0], [34, 2385, 12, 9663]], (-0.194623, 0.005394)),
@@ -133,7 +132,7 @@ def test_too_many_types_bring_ranks_back():
     x = np.digitize(0.6 * z + c, [0.5, 2, 3.5])
     bounds = iv({"y": x - c + error, "x": x, "z": z})
     assert "keep their rank" in repr(bounds)
-    assert np.all((bounds.lower < bounds.at) & (bounds.at < bounds.upper))
+    assert covers(bounds, bounds.at) == 1
 
 
 def test_the_lagrangian_solves_a_table_too():

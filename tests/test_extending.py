@@ -1,16 +1,16 @@
 """New bases, assumptions and estimands, against the built-in parts that they imitate."""
 
+from dataclasses import replace
+
 import numpy as np
+import pytest
 from helpers import ADAM, GRID, KEY, assert_same, clean, iv, make_model
 
 import numpyro_bounds as nb
 
 
 class Square(nb.Basis):
-    def _fit(self, scaled, y, weights):
-        pass
-
-    def _curved(self, scaled, xp):
+    def curves(self, scaled, xp):
         return [scaled**2]
 
 
@@ -23,9 +23,15 @@ class SlopeAtLeast(nb.Shape):
 
 
 class AverageOverPoints(nb.Mean):
-    def terms(self, events):
-        settings, weights = super().terms(events)
-        return settings, weights.mean(axis=0, keepdims=True)
+    def functional(self, data):
+        each = super().functional(data)
+        weights, at = each.weights.mean(axis=0)[None], each.at.mean(axis=0)[None]
+        return replace(each, weights=weights, at=at, label="the mean of {outcome} over the points")
+
+
+class WithHighInstrument(nb.Mean):
+    def functional(self, data):
+        return replace(super().functional(data), among=lambda own: 1.0 * (own["z"] > 0))
 
 
 def test_a_new_basis():
@@ -52,4 +58,11 @@ def test_a_new_estimand():
 
     average = solve(AverageOverPoints)
     np.testing.assert_allclose(average.upper, [solve(nb.Mean).upper.mean()])
-    assert average.baseline is None
+    assert average.estimand == "the mean of y over the points" and average.baseline is None
+    # The instrument is as good as random, so its groups have everyone's curve.
+    assert_same(solve(WithHighInstrument), solve(nb.Mean), 0.15)
+
+
+def test_an_estimand_that_overrides_the_wrong_method_is_told_so():
+    with pytest.raises(TypeError, match="Override `functional`"):
+        type("Old", (nb.Mean,), {"terms": None})

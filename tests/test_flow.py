@@ -80,13 +80,13 @@ def test_density_is_the_slope_of_the_cdf_and_icdf_inverts_it(name):
 @pytest.mark.parametrize("name", ["skew", "changing shape", "log-normal", "rounded", "binary"])
 def test_written_out_scores_match_autodiff(name):
     flow, x, z = fitted(name)
-    margin, x = flow.margins[0], x[:200]
+    margin, x = flow.transform.margins[0], x[:200]
     features = margin.features(flow.conditioners(z[:200]))
     written = likelihood(margin, x, features)[1].dense(features).sum(axis=0)
     with jax.enable_x64(True):
         total = jax.grad(lambda m: likelihood(m, x, features, False)[0].sum(), allow_int=True)
         slopes = jax.jit(total)(margin)
-    spline = [] if margin.shape is None else [slopes.shape.log_slopes, slopes.shape.tilts]
+    spline = [] if margin.shape is None else [slopes.shape.log_slopes, slopes.shape.index_slopes]
     spline = [part for part in spline if part is not None]
     np.testing.assert_allclose(written, np.concatenate([*slopes.coefficients, *spline]), atol=1e-6)
 
@@ -149,3 +149,59 @@ def test_the_cdf_at_infinity(name):
     np.testing.assert_allclose(
         fitted(name)[0](0.0).cdf(np.array([-np.inf, np.inf])), [0, 1], atol=1e-9
     )
+
+
+def positive_flow():
+    z, e = normals(2, 3000)
+    return nb.fit_flow(KEY, np.abs(0.5 * z + e) + 1e-3, given=z)
+
+
+def joint_flow():
+    z, c, e = normals(3, 3000)
+    return nb.fit_flow(KEY, np.c_[z + c, np.exp(0.3 * (c + e))], given=z)
+
+
+GIVEN = np.array([-1.0, 0.0, 1.0])
+DISTRIBUTIONS = {
+    "skew": lambda: fitted("skew")[0](GIVEN),
+    "binary": lambda: fitted("binary")[0](GIVEN),
+    "positive": lambda: positive_flow()(GIVEN),
+    "joint": lambda: joint_flow()(GIVEN),
+    "response": lambda: nb.Response(jnp.ones((3, 2)), jnp.array([1.0, 2.0]), 0.5),
+    "coefficients": lambda: nb.Coefficients(GIVEN, jnp.eye(2), 0.5),
+}
+
+
+@pytest.mark.parametrize("name", DISTRIBUTIONS)
+def test_numpyros_protocol(name):
+    d = DISTRIBUTIONS[name]()
+    draws = d.sample(KEY, (20_000,))
+    assert draws.shape == (20_000, 3, *d.event_shape) and d.support(draws).all()
+    assert d.log_prob(draws[:7]).shape == (7, 3) and np.isfinite(d.log_prob(draws)).all()
+    assert d.support.event_dim == len(d.event_shape) and d.support.is_discrete == (name == "binary")
+    np.testing.assert_allclose(d.mean, draws.mean(axis=0), atol=0.04)
+    np.testing.assert_allclose(d.variance, draws.var(axis=0), rtol=0.08)
+    assert d.has_rsample == (name != "binary")
+    if d.has_rsample:
+        np.testing.assert_allclose(d.rsample(KEY, (20_000,)), draws)
+    assert d.expand((4, 3)).sample(KEY).shape == (4, 3, *d.event_shape)
+    rebuilt = jax.jit(lambda d: d)(d)
+    np.testing.assert_allclose(rebuilt.log_prob(draws[0]), d.log_prob(draws[0]), atol=1e-3)
+    assert all(constraint(getattr(d, name)).all() for name, constraint in d.arg_constraints.items())
+
+
+def test_no_mass_lies_outside_the_support():
+    with numpyro.validation_enabled(False):
+        binary, positive = fitted("binary")[0](0.0), positive_flow()(-2.0)
+    assert np.exp(binary.log_prob(np.array([0, 1, 7, 0.5]))) == pytest.approx(
+        [0.5, 0.5, 0, 0], abs=0.02
+    )
+    grid = np.linspace(1e-6, 9, 9000)
+    assert np.trapezoid(np.exp(positive.log_prob(grid)), grid) == pytest.approx(1, abs=0.005)
+    assert positive.log_prob(-0.1) == -np.inf
+
+
+def test_a_negative_scale_is_refused():
+    for scale in (-1, jnp.array(-1.0)):
+        with pytest.raises(ValueError, match="scale"):
+            nb.Response(jnp.ones(2), jnp.ones(2), scale, validate_args=True)

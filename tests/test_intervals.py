@@ -2,19 +2,38 @@
 
 import numpy as np
 import pytest
-from helpers import GRID, LINE, assert_same, clean, expand, iv, normals, simulate
+from helpers import (
+    ADDITIVE,
+    EFFECT,
+    GRID,
+    LINE,
+    RANKS,
+    SLOPE,
+    assert_same,
+    bound,
+    ci_width,
+    clean,
+    covers,
+    expand,
+    iv,
+    mediator,
+    middle,
+    normals,
+    quietly,
+    simulate,
+)
 from linearmodels.iv import IV2SLS
 from scipy.stats import norm
 
 import numpyro_bounds as nb
 
-SLOPE = {"at": [1], "baseline": 0, **LINE}
 
-
-@pytest.mark.parametrize("name", ["lin1", "lin2"])
+@pytest.mark.parametrize("name", ["weak-line", "lin2"])
 @pytest.mark.parametrize("extra", [{}, {"weights": "w"}, {"cluster": "g"}])
 def test_the_linear_case_is_two_stage_least_squares(name, extra):
-    data = simulate(name).data | {
+    z, c, e = normals(3, 10_000)
+    weak = {"y": 0.2 * z - c + e, "x": 0.2 * z + c, "z": z}
+    data = (simulate(name).data if name == "lin2" else weak) | {
         "w": 1.5 + np.cos(np.arange(10_000)),
         "g": np.arange(10_000) // 20,
     }
@@ -28,7 +47,7 @@ def test_the_linear_case_is_two_stage_least_squares(name, extra):
     fit = model.fit(
         **({"cov_type": "clustered", "clusters": data["g"]} if "cluster" in extra else {})
     )
-    bounds, (low, high) = iv(data, **SLOPE, **extra), fit.conf_int().to_numpy()[1]
+    bounds, (low, high) = iv(data, **EFFECT, **LINE, **extra), fit.conf_int().to_numpy()[1]
     assert (bounds.ci_lower[0], bounds.ci_upper[0]) == pytest.approx(
         (low, high), abs=0.03 * (high - low)
     )
@@ -38,17 +57,12 @@ def test_the_linear_case_is_two_stage_least_squares(name, extra):
 @pytest.mark.parametrize("decimals", [9, 2])
 def test_clustered_copies_are_one_copy_and_plain_copies_are_not(decimals):
     data = {name: values.round(decimals) for name, values in clean(800).items()}
-    copies = {name: np.tile(values, 5) for name, values in data.items()} | {
-        "g": np.tile(np.arange(800), 5)
-    }
-    one = iv(data, at=GRID)
-    clustered = iv(copies, at=GRID, cluster="g")
-    assert_same(clustered, one, names=["lower", "upper"])
-    np.testing.assert_allclose(clustered.ci_upper - one.upper, one.ci_upper - one.upper, rtol=0.05)
-    plain = iv(copies, at=GRID)
-    np.testing.assert_allclose(
-        (plain.ci_upper - plain.upper) * 5**0.5, one.ci_upper - one.upper, rtol=0.02
-    )
+    copies = {name: np.tile(values, 5) for name, values in data.items()}
+    copies["g"] = np.tile(np.arange(800), 5)
+    assert_same(iv(copies, at=GRID, cluster="g"), iv(data, at=GRID), 0.03)
+    one, plain = iv(data, **FIXED), iv(copies, **FIXED)
+    margins = [bounds.ci_upper - bounds.upper for bounds in (one, plain)]
+    np.testing.assert_allclose(margins[0] / margins[1], 5**0.5, rtol=0.02)
 
 
 def two_valued_instrument(seed):
@@ -73,11 +87,7 @@ def front_door(seed):
     return {"x": z + u, "m": 0.7 * (z + u) + e, "y": 1.4 * (z + u) + 2 * e - 2 * u + error}
 
 
-def mediator(data, **options):
-    return nb.mediator_bounds(data, outcome="y", treatment="x", mediator="m", **options)
-
-
-FIXED = {"basis": nb.PolynomialBasis(2), "slack": 0.1, "at": [1.0]}
+FIXED = {"basis": nb.PolynomialBasis(2), "slack": 0.1, "at": [1.0], "assume": RANKS}
 
 
 @pytest.mark.parametrize(
@@ -88,7 +98,7 @@ FIXED = {"basis": nb.PolynomialBasis(2), "slack": 0.1, "at": [1.0]}
         (coarse, lambda data: iv(data, **FIXED), 1.3),
         (
             two_valued_instrument,
-            lambda data: iv(data, assume=[nb.OutcomeRange(-1, 1)], **FIXED),
+            lambda data: iv(data, **FIXED | {"assume": [*RANKS, nb.OutcomeRange(-1, 1)]}),
             2.0,
         ),
         (table, lambda data: iv(data, at=[1], baseline=0), 1.5),
@@ -97,16 +107,79 @@ FIXED = {"basis": nb.PolynomialBasis(2), "slack": 0.1, "at": [1.0]}
     ids=["smooth", "free", "coarse", "unidentified", "table", "mediator"],
 )
 def test_standard_errors_match_the_spread_over_samples(draw, call, most):
-    results = [call(draw(seed)) for seed in range(50)]
+    with quietly():
+        results = [call(draw(seed)) for seed in range(50)]
     claimed = np.mean([r.ci_upper[0] - r.upper[0] for r in results]) / norm.ppf(0.975)
     assert 0.75 < claimed / np.std([r.upper[0] for r in results], ddof=1) < most
 
 
 def test_the_level_sets_the_margin():
-    low, high = (iv(clean(), at=GRID, ci_level=level) for level in (0.8, 0.99))
+    low, high = (iv(clean(), ci_level=level, **FIXED) for level in (0.8, 0.99))
     np.testing.assert_allclose(
         (high.ci_upper - high.upper) / (low.ci_upper - low.upper),
         norm.ppf(0.995) / norm.ppf(0.9),
         rtol=0.01,
     )
     assert np.isnan(iv(clean(), ci_level=None).ci_lower).all()
+
+
+@pytest.mark.parametrize("estimand", ["mean", "slope", "shift"])
+@pytest.mark.parametrize("kind", ["ranks", "additive", "exponential", "random slope"])
+def test_each_class_has_the_standard_error_that_it_claims(kind, estimand):
+    def estimate(seed):
+        z, u, v = normals(3, 1500, seed)
+        x = (1 + 0.4 * u * (kind == "random slope")) * z + u + 0.5 * v
+        y = np.random.default_rng(seed).poisson(np.exp(0.3 * x - 0.3 * u))
+        at = None if estimand == "slope" else [1.0]
+        straight = [nb.RelativeCurvature(0)]
+        table = iv({"y": y, "x": x, "z": z}, estimand=estimand, at=at, assume=straight).by_model()
+        return table.loc[table.model == kind, ["upper", "ci_upper"]].to_numpy()
+
+    with quietly():
+        upper, end = np.vstack([estimate(seed) for seed in range(40)]).T
+    assert len(upper) > 30 and 0.75 < np.mean(end - upper) / 1.96 / np.std(upper, ddof=1) < 1.45
+
+
+def test_a_simultaneous_band_is_between_pointwise_and_bonferroni():
+    options = {"basis": nb.PolynomialBasis(2), "slack": 0, "assume": ADDITIVE}
+    band, each = iv(clean(), simultaneous=True, **options), iv(clean(), **options)
+    critical = 1.96 * ci_width(band) / ci_width(each)
+    # Three coefficients: Scheffé's 2.80 holds every point of the plane.
+    assert np.all((critical > 2.4) & (critical < 2.8)) and "simultaneous" in repr(band)
+    assert_same(
+        iv(clean(), at=[1.0], simultaneous=True, **options), iv(clean(), at=[1.0], **options)
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_weak_instrument_gets_the_anderson_rubin_interval(seed):
+    z, u, e = normals(3, 2000, seed)
+    x = 0.11 * z + u
+    y, slopes = x + u + 0.5 * e, np.linspace(-6, 6, 2401)
+    z, errors = z - z.mean(), (y - y.mean()) - slopes[:, None] * (x - x.mean())
+    errors, moments = errors - np.outer(errors @ z / (z @ z), z), errors @ z
+    kept = slopes[moments**2 < 1.96**2 * (errors**2 @ z**2)]
+    bounds = iv({"y": y, "x": x, "z": z}, basis=nb.PolynomialBasis(1), assume=ADDITIVE, **SLOPE)
+    assert (
+        bounds.ci_lower[0] == pytest.approx(kept[0], abs=0.02)
+        and kept[0] < bounds.two_stage.ci_lower - 0.3
+    )
+    # On the side where that test is the shorter, Wald's end is kept.
+    assert kept[-1] < bounds.ci_upper[0] == pytest.approx(bounds.two_stage.ci_upper, abs=0.01)
+
+
+def test_an_f_near_two_covers_or_is_unbounded():
+    covered = []
+    for seed in range(60):
+        z, u, e = normals(3, 500, seed)
+        x = z / 500**0.5 + u
+        with quietly():
+            covered.append(covers(iv({"y": u + 0.2 * e, "x": x, "z": z}, **SLOPE), 0))
+    assert np.mean(covered) >= 0.95
+
+
+def test_many_weak_instruments_are_not_pulled_to_the_naive_regression():
+    slopes = [bound(simulate("genotypes", 5000, seed=seed), **SLOPE) for seed in range(5)]
+    assert sum(covers(slope, 0) for slope in slopes) >= 4 and max(map(ci_width, slopes)) < 0.35
+    assert abs(np.mean([middle(slope) for slope in slopes])) < 0.06
+    assert np.mean([slope.two_stage.estimate for slope in slopes]) > 0.1

@@ -62,3 +62,11 @@ def test_other_guides_and_solvers_are_no_narrower(options):
 def test_a_bad_leak_is_named(leak):
     with pytest.raises(ValueError, match="`leak`"):
         bound(simulate("mediator1"), leak=leak)
+
+
+@pytest.mark.parametrize("seed", [269, 404])
+def test_noise_in_a_rich_basis_does_not_use_up_the_leak(seed):
+    study = simulate("mediator1", 1500, seed=seed)
+    bounds = bound(study, basis=nb.SplineBasis(4))
+    assert covers(bounds, study.truth(bounds.at)) == 1
+    assert width(bounds).min() > 0.4 * study.data["y"].std()

@@ -12,6 +12,7 @@ from helpers import (
     ADAM,
     GRID,
     KEY,
+    RANKS,
     assert_same,
     clean,
     covers,
@@ -52,10 +53,23 @@ def test_a_model_gives_what_the_front_end_gives():
     result = routine(make_model(DATA)).solve(KEY, **DATA)
     assert_same(
         result.bounds,
-        iv(DATA, at=GRID, basis=nb.PolynomialBasis(2), slack=0.1),
-        names=["lower", "upper"],
+        iv(DATA, at=GRID, basis=nb.PolynomialBasis(2), slack=0.1, assume=RANKS),
     )
-    assert np.isnan(result.bounds.ci_lower).all() and result.state is None
+    assert result.state is None
+
+
+def test_a_model_can_have_the_front_ends_whole_default():
+    basis = nb.HarmonicBasis().fit(DATA["x"])
+
+    def model(z, x, y):
+        x = numpyro.sample("x", nb.AutoFlow(nb.instrument("z", z)), obs=x)
+        theta = numpyro.sample("theta", dist.Normal().expand([basis.size]).to_event(1))
+        numpyro.sample("y", nb.Response(basis(x), theta), obs=y)
+
+    loss = nb.Lagrangian(nb.Mean("y", do={"x": GRID}), nonparametric=True)
+    options = {"confounded": {"theta": ["x"]}, "classes": nb.STANDARD_MODELS}
+    bounds = nb.OptimizeBounds(model, None, None, loss, **options).solve(KEY, **DATA).bounds
+    assert_same(bounds, iv(DATA, at=GRID))
 
 
 def test_the_same_model_runs_under_numpyros_routines():
@@ -98,7 +112,7 @@ def test_stepping_by_hand_matches_run():
         (nb.Response, linear_guide, nb.AutoLinear),
     ],
 )
-def test_monte_carlo_agrees_with_the_closed_form(outcome, guide, exact):
+def test_the_sampled_class_agrees_with_the_closed_form(outcome, guide, exact):
     result = routine(make_model(DATA, outcome), guide).run(KEY, 500, **DATA)
     expected = routine(make_model(DATA), exact).solve(KEY, **DATA).bounds
     assert_same(result.bounds, expected, 0.02 * width(expected).min())
@@ -108,7 +122,7 @@ def test_monte_carlo_agrees_with_the_closed_form(outcome, guide, exact):
         )
 
 
-def test_monte_carlo_obeys_an_assumption():
+def test_the_sampled_class_obeys_an_assumption():
     options = {"assume": [nb.Lipschitz(2.9)], "slack": 0.3}
     sampled = (
         routine(make_model(DATA, plain_normal), nb.AutoLinear, **options)
@@ -222,7 +236,13 @@ def test_covariates_and_weights_in_a_model():
                 numpyro.sample("y", nb.Response(basis(treatment), theta, 1.0), obs=y)
 
     expected = iv(
-        study.data | {"n": weights}, covariates="w", weights="n", at=GRID, basis=basis, slack=0.1
+        study.data | {"n": weights},
+        covariates="w",
+        weights="n",
+        at=GRID,
+        basis=basis,
+        slack=0.1,
+        assume=RANKS,
     )
     assert_same(routine(model).solve(KEY).bounds, expected, 0.02, ["lower", "upper"])
 
@@ -263,15 +283,14 @@ def test_misspelt_sites_are_named(options, message):
         routine(make_model(DATA), **options).solve(KEY, **DATA)
 
 
-def test_latent_sites_must_be_accounted_for():
+def test_a_latent_that_moves_nothing_changes_nothing():
     inner = make_model(DATA)
 
     def model(**data):
         numpyro.sample("sigma", dist.HalfNormal())
         inner(**data)
 
-    with pytest.raises(ValueError, match="'sigma' is latent"):
-        routine(model).solve(KEY, **DATA)
+    assert_same(routine(model).solve(KEY, **DATA).bounds, routine(inner).solve(KEY, **DATA).bounds)
     assert (
         covers(
             routine(numpyro.handlers.condition(model, {"sigma": 1.0})).solve(KEY, **DATA).bounds,
@@ -338,7 +357,7 @@ def test_a_first_stage_written_by_hand():
 @pytest.mark.parametrize(
     ("outcome", "guide"), [(nb.Response, linear_guide), (plain_normal, nb.AutoSmooth)]
 )
-def test_monte_carlo_cannot_hide_that_a_curve_is_unidentified(outcome, guide):
+def test_the_sampled_class_cannot_hide_that_a_curve_is_unidentified(outcome, guide):
     data = DATA | {"z": 1.0 * (DATA["z"] > 0)}
     with pytest.warns(nb.BoundsWarning, match="takes 2 values"):
         bounds = routine(make_model(data, outcome), guide).run(KEY, 20, **data).bounds

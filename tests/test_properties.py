@@ -1,12 +1,15 @@
+from types import SimpleNamespace
+
 import numpy as np
-from helpers import GRID, assert_same, clean, iv, quietly
+import pytest
+from helpers import ADDITIVE, GRID, RANKS, assert_same, ci_width, clean, iv, normals, quietly, width
 from hypothesis import given
 from hypothesis import strategies as st
 
 import numpyro_bounds as nb
 
 SEEDS = st.integers(0, 10**6)
-FIXED = {"basis": nb.PolynomialBasis(2), "slack": 0.1, "at": GRID}
+FIXED = {"basis": nb.PolynomialBasis(2), "slack": 0.1, "at": GRID, "assume": RANKS}
 GUIDES = st.sampled_from([nb.AutoLinear, nb.AutoSmooth, nb.AutoFree])
 DESIGNS = st.sampled_from(["lin1", "kinked", "skewed", "five-levels", "binary-outcome", "weak"])
 
@@ -16,30 +19,63 @@ def inside(inner, outer):
 
 
 @given(SEEDS, DESIGNS, st.integers(30, 600), GUIDES)
-def test_bounds_are_ordered(seed, name, size, guide):
+def test_the_two_solutions_are_ordered_before_anything_sorts_them(seed, name, size, guide):
     with quietly():
         bounds = iv(nb.datasets.simulate(name, size, seed=seed).data, guide=guide)
-    assert np.all(
-        np.diff(
-            np.nan_to_num(
-                [bounds.ci_lower, bounds.lower, bounds.upper, bounds.ci_upper],
-                posinf=1e300,
-                neginf=-1e300,
-            ),
-            axis=0,
-        )
-        >= 0
-    )
+    for part in bounds.snapshot.parts:
+        lower, upper = part.run.solution.values
+        assert np.all(lower <= upper + 1e-9)
+    assert np.all(bounds.ci_lower <= bounds.lower) and np.all(bounds.upper <= bounds.ci_upper)
     assert set(bounds.status) <= {"optimal", "unbounded"}
 
 
 @given(SEEDS, GUIDES, st.sampled_from([nb.Convex(), nb.Lipschitz(8), nb.OutcomeRange(-25, 40)]))
-def test_an_assumption_that_the_best_fit_obeys_never_widens(seed, guide, assumption):
-    data, options = clean(3000, seed), {**FIXED, "guide": guide, "slack": 0.5}
-    assumed = iv(data, assume=[assumption], **options)
-    assert assumed.analysis.study.distance > 0 or inside(assumed, iv(data, **options))
+def test_an_assumption_that_holds_with_room_to_spare_narrows(seed, guide, assumption):
+    data, options = clean(20_000, seed), {**FIXED, "guide": guide, "slack": 1.5}
+    assumed, plain = iv(data, **options | {"assume": [*RANKS, assumption]}), iv(data, **options)
+    assert inside(assumed, plain) and width(assumed).sum() < 0.999 * width(plain).sum()
 
 
+@given(SEEDS, st.sampled_from(["lin1", "kinked", "skewed"]), st.floats(0, 3), st.floats(0.5, 3))
+def test_a_higher_limit_on_curvature_lengthens_each_class_interval(seed, name, ratio, more):
+    data = nb.datasets.simulate(name, 3000, seed=seed).data
+    with quietly():
+        tight, loose = (
+            iv(data, assume=[*ADDITIVE, nb.RelativeCurvature(r)]) for r in (ratio, ratio + more)
+        )
+    assert np.all(ci_width(tight) <= 1.03 * ci_width(loose))
+
+
+@given(SEEDS, st.integers(2, 4), st.integers(0, 10**6))
+def test_recoding_a_table_changes_only_the_units(seed, count, labels):
+    rng, (u, e) = np.random.default_rng(labels), normals(2, 900, seed)
+    z = np.arange(900) % 2
+    x = np.digitize(2 * z + u, np.linspace(0.5, 1.5, count - 1))
+    y = 1 * (0.7 * x - u + e > 0.5)
+    doses, (low, high) = rng.normal(size=count).round(3) * 7.3, np.sort(rng.normal(size=2)) * 1e3
+    before = iv({"z": z, "x": x, "y": y})
+    after = iv({"z": np.array(["b", "a"])[z], "x": doses[x], "y": np.where(y, high, low)}, at=doses)
+    assert_same(before, replace_units(after, low, high - low), 1e-5, ["lower", "upper"])
+
+
+def replace_units(bounds, origin, unit):
+    return SimpleNamespace(
+        lower=(bounds.lower - origin) / unit, upper=(bounds.upper - origin) / unit
+    )
+
+
+@given(SEEDS, st.sampled_from(["kinked", "poisson", "probit", "five-levels"]))
+def test_reversing_the_outcome_and_the_treatment_mirrors_the_answer(seed, name):
+    data, at = nb.datasets.simulate(name, 2000, seed=seed).data, np.array([0.0, 1.0])
+    with quietly():
+        before, outcome = iv(data, at=at), iv(data | {"y": 3 - data["y"]}, at=at)
+        treatment = iv(data | {"x": -data["x"]}, at=-at)
+    np.testing.assert_allclose(3 - np.array(outcome.ends())[[1, 0, 3, 2]], before.ends(), atol=1e-5)
+    # Knots at quantiles move by a row.
+    assert_same(treatment, before, 0.1 * ci_width(before).max())
+
+
+@pytest.mark.filterwarnings("ignore::numpyro_bounds.BoundsWarning")
 @given(SEEDS, GUIDES, st.floats(0, 0.5), st.floats(0, 0.5), st.sampled_from(["rms", "max"]))
 def test_more_slack_never_narrows(seed, guide, slack, more, norm):
     tight, loose = (
@@ -49,6 +85,7 @@ def test_more_slack_never_narrows(seed, guide, slack, more, norm):
     assert inside(tight, loose)
 
 
+@pytest.mark.filterwarnings("ignore::numpyro_bounds.BoundsWarning")
 @given(SEEDS, st.sampled_from(["quad2", "skewed", "five-levels", "curved-covariate"]))
 def test_integer_weights_are_repeated_rows(seed, name):
     study, counts = (

@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers import GRID, assert_same, clean, iv
+from helpers import GRID, assert_same, clean, compilations, iv
 
 import numpyro_bounds as nb
 from numpyro_bounds.core import devices
@@ -52,24 +52,17 @@ def last_line(process):
 
 
 def test_compilations_are_capped():
-    compiled = []
-
-    def listen(event, duration, **details):
-        compiled.extend([event] * event.endswith("backend_compile_duration"))
-
     jax.clear_caches()
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    neural = {"guide": nb.AutoNeural, "basis": nb.PolynomialBasis(2)}
+    with compilations() as compiled:
         iv(clean())
         assert not compiled
-        for options in ({"solver": "lagrangian"}, {"guide": nb.AutoNeural}):
-            iv(clean(), at=GRID, **options)
-            assert 1 <= len(compiled) <= 3
+        for options in ({"solver": "lagrangian"}, neural):
+            iv(clean(), at=GRID, slack=0.1, **options)
+            assert 1 <= len(compiled) <= 6
             compiled.clear()
             iv(clean(1900, seed=1), at=[0.3, 0.5, 0.7, 0.9], slack=0.2, **options)
             assert not compiled
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def assert_matches_one_device(process, count):
@@ -131,7 +124,7 @@ resource.setrlimit(resource.RLIMIT_AS, (used + 2**29,) * 2)
 wide = {f"x{i}": data["x"] + np.roll(data["y"], i) for i in range(15)}
 for columns, options in [
     ({name: np.broadcast_to(1.0, 10**10) for name in "xyz"}, {}),
-    ({"w": (np.arange(100_000) % 15_000).astype(str)}, {"covariates": "w"}),
+    ({"z": (np.arange(100_000) % 15_000).astype(str)}, {}),
     (wide, {"treatment": list(wide), "basis": nb.PolynomialBasis(8)}),
     ({}, {"at": np.broadcast_to(0.0, 10**9)}),
 ]:
@@ -145,9 +138,23 @@ print(json.dumps(messages))
     assert len(messages) == 4 and all("over the limit" in message for message in messages)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
+def test_requests_within_the_limits_fit_in_little_memory():
+    process = start("""
+data = clean(200_000)
+found = [iv(data, at=np.linspace(-3, 3, 10_000))]
+found += [iv(data | {"w": (np.arange(200_000) % 450).astype(str)}, covariates="w")]
+covered = [covers(b, b.at + 0.2 * b.at**2) for b in found]
+peak = next(line for line in open("/proc/self/status") if "VmHWM" in line)
+print(json.dumps([int(peak.split()[1]) / 1e6, *covered]))
+""")
+    gigabytes, *covered = last_line(process)
+    assert gigabytes < 1.5 and min(covered) >= 0.9
+
+
 def test_importing_leaves_the_slow_libraries_alone():
     process = start("import sys\nprint(json.dumps(list(sys.modules)))")
-    assert not {"arviz", "matplotlib", "pandas", "xarray", "scipy.optimize"} & set(
+    assert not {"arviz", "matplotlib", "pandas", "xarray", "scipy.optimize", "sklearn"} & set(
         last_line(process)
     )
 

@@ -2,12 +2,25 @@
 
 import numpy as np
 import pytest
-from helpers import GRID, bound, clean, covers, iv, normals, simulate, width
+from helpers import (
+    GRID,
+    LINE,
+    RANKS,
+    assert_same,
+    bound,
+    ci_width,
+    clean,
+    covers,
+    iv,
+    normals,
+    simulate,
+    width,
+)
 from scipy.optimize import minimize
 
 import numpyro_bounds as nb
 
-QUADRATIC = {"basis": nb.PolynomialBasis(2), "slack": 0.1, "ci_level": None}
+QUADRATIC = {"basis": nb.PolynomialBasis(2), "slack": 0.1, "ci_level": None, "assume": RANKS}
 
 
 @pytest.mark.parametrize(("name", "a", "s"), [("lin1", 0.5, 10**0.5), ("lin2", 3, 1.25**0.5)])
@@ -36,17 +49,18 @@ def test_smooth_guide_matches_a_control_function_regression():
         * y.std()
         * np.sqrt(np.diag(aims @ np.linalg.inv(features.T @ features / len(x)) @ aims.T))
     )
-    bounds = iv(data, at=GRID, basis=nb.PolynomialBasis(1), guide=nb.AutoLinear, slack=0.1)
+    with pytest.warns(nb.BoundsWarning, match="curve does not fit"):
+        bounds = iv(data, at=GRID, assume=RANKS, **LINE | {"slack": 0.1})
     np.testing.assert_allclose(
         [bounds.lower, bounds.upper], [center - half, center + half], atol=1e-6
     )
 
 
 def test_cone_program_matches_sequential_quadratic_programming():
-    bounds = bound(
-        simulate("lin2", 2000), at=[1.0], assume=[nb.Concave(), nb.Lipschitz(1.3)], **QUADRATIC
-    )
-    study = bounds.analysis.study
+    assume = [*RANKS, nb.Concave(), nb.Lipschitz(1.3)]
+    bounds = bound(simulate("lin2", 2000), at=[1.0], **QUADRATIC | {"assume": assume})
+    posed = bounds.snapshot.parts[0].posed
+    study = posed.task
     ball, *walls = study.region.constraints
     constraints = [
         {
@@ -63,22 +77,25 @@ def test_cone_program_matches_sequential_quadratic_programming():
         ).fun
         for side in (1, -1)
     ]
-    expected = study.in_units(np.array(found)[:, None])
+    expected = posed.center + posed.scale * (study.program.offset + np.array(found)[:, None])
     np.testing.assert_allclose([bounds.lower, bounds.upper], expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("guide", [nb.AutoLinear, nb.AutoSmooth, nb.AutoFree])
-@pytest.mark.parametrize(
-    ("options", "share"), [({}, 0.98), ({"norm": "max"}, 0.95), ({"assume": [nb.Concave()]}, 0.95)]
-)
-def test_lagrangian_reaches_the_exact_bounds_from_inside(guide, options, share):
+@pytest.mark.parametrize("options", [{}, {"norm": "max"}, {"assume": [*RANKS, nb.Concave()]}])
+def test_lagrangian_comes_far_closer_than_converged_requires(guide, options):
     study, options = simulate("lin1"), {"at": GRID, "guide": guide, **QUADRATIC, **options}
-    exact, stepped = bound(study, **options), bound(study, solver="lagrangian", **options)
-    assert set(exact.status) == {"optimal"} and set(stepped.status) == {"converged"}
-    assert np.all(width(stepped) >= share * width(exact))
-    assert np.all(stepped.lower >= exact.lower - 1e-4) and np.all(
-        stepped.upper <= exact.upper + 1e-4
-    )
+    exact = bound(study, **options)
+    stepped = bound(study, solver="lagrangian", num_steps=2000, **options)
+    gaps = np.array([stepped.lower - exact.lower, exact.upper - stepped.upper]) / width(exact)
+    assert gaps.min() > -1e-5 and gaps.max() < 0.006
+
+
+@pytest.mark.parametrize("assume", [[], [nb.Convex()]])
+def test_both_solvers_find_the_bias_within_the_curvature_limit(assume):
+    exact, stepped = (iv(clean(), assume=assume, solver=s) for s in ("exact", "lagrangian"))
+    assert_same(stepped, exact, 0.02 * ci_width(exact).min())
+    assert not np.array_equal(stepped.upper, exact.upper)
 
 
 @pytest.mark.parametrize("norm", ["rms", "max"])
@@ -116,8 +133,8 @@ def test_a_doubtful_assumption_does_not_shrink_the_bounds_to_a_point():
     data = clean(2000)
     options = {"at": [0.0], "basis": nb.PolynomialBasis(2), "slack": 0.05}
     data["y"] = data["y"] - 0.185 * data["x"] ** 2
-    plain, bent = iv(data, **options), iv(data, assume=[nb.Concave()], **options)
-    assert bent.analysis.study.distance > 0.02 and bent.status[0] == "optimal"
+    plain, bent = (iv(data, assume=RANKS + more, **options) for more in ([], [nb.Concave()]))
+    assert bent.diagnostics()["assumptions"].value > 0.02 and bent.status[0] == "optimal"
     assert width(bent) > 0.6 * width(plain)
 
 
@@ -133,5 +150,5 @@ def test_free_guide_takes_over_where_an_assumption_supplies_the_bound():
 
 def test_a_large_program_is_not_mistaken_for_an_unbounded_one(monkeypatch):
     expected = iv(clean(), at=GRID)
-    monkeypatch.setattr("numpyro_bounds.infer.exact.LARGEST_DENSE_BLOCK", 2)
+    monkeypatch.setattr("numpyro_bounds.solve.exact.LARGEST_DENSE_BLOCK", 2)
     np.testing.assert_array_equal(iv(clean(), at=GRID).upper, expected.upper)

@@ -8,7 +8,7 @@ import time
 import jax
 import numpy as np
 from common import header, row
-from speed import draw, instrument_job
+from features import draw, instrument_job
 
 import numpyro_bounds as nb
 

@@ -1,23 +1,25 @@
-"""How often the default bounds cover the true curve, and how wide they are.
+"""How often the default intervals cover the truth, and how wide they are.
 
-python benchmarks/bounds_coverage.py [bounds] [random-slope] [rejection]
+    python benchmarks/default_coverage.py [random] [designs] [panels] [bands] [rejection]
+
+The constants were tuned on random studies 0 to 299. Every seed here is another.
 """
 
 import sys
-import warnings
 from functools import partial
 
 import numpy as np
+import pandas as pd
+import peers
 from common import bound, header, pool, row
 
 import numpyro_bounds as nb
+from numpyro_bounds.datasets import FAMILIES, NAMES, PITFALLS, Dataset, random_study, simulate
 
-SAMPLES = {500: 40, 2_000: 40, 10_000: 20, 50_000: 8, 300_000: 3}
-DESIGNS = [
-    *("lin1", "lin2", "quad1", "quad2", "curved", "kinked", "saturating", "skewed"),
-    *("skewed-noise", "changing-spread", "weak", "five-levels", "curved-covariate"),
-    *("conditional-instrument", "binary-outcome", "shared-2", "shared-3", "shared-5"),
-]
+FIRST_SEED = 10_000
+STUDIES, BANDS, PANELS = 600, 300, 300
+# Samples of each design, at each size.
+SAMPLES = {1_000: 40, 20_000: 10, 200_000: 3}
 TRUE_ASSUMPTIONS = [
     ("lin2", [nb.Increasing()]),
     ("lin1", [nb.Concave(), nb.Convex()]),
@@ -29,67 +31,145 @@ TRUE_ASSUMPTIONS = [
 ]
 
 
-def once(name, size, seed, **options):
-    """The share of points covered, the mean finite width, and whether any was rejected."""
-    study = nb.datasets.simulate(name, size, seed=1000 + seed)
-    bounds = bound(study, ci_level=None, **options)
-    truth, widths = study.truth(bounds.at), (bounds.upper - bounds.lower) / study.data["y"].std()
-    width = widths[np.isfinite(widths)].mean() if np.isfinite(widths).any() else np.nan
-    covered = (bounds.lower <= truth) & (truth <= bounds.upper)
-    return covered.mean(), width, "rejected" in bounds.status
+def seeds(count):
+    return range(FIRST_SEED, FIRST_SEED + count)
 
 
-def repeated(workers, count, *args, **options):
-    return np.array(list(workers.map(partial(once, *args, **options), range(count))))
+def score(study, low, high, truth):
+    """The share of points covered, and the median width."""
+    covered = np.mean((low <= truth) & (truth <= high))
+    return covered, np.median(high - low) / study.data["y"].std()
 
 
-def bounds_study(workers):
-    header("design", *(f"{size:,} rows" for size in SAMPLES))
-    for name in DESIGNS:
-        results = [repeated(workers, count, name, size) for size, count in SAMPLES.items()]
-        row(name, *(f"{r[:, 0].mean():.0%} ({np.nanmean(r[:, 1]):.2f})" for r in results))
+def scored(study, **options):
+    bounds = bound(study, **options)
+    return score(study, bounds.ci_lower, bounds.ci_upper, study.truth(bounds.at))
 
 
-def with_diagnostics(size, seed):
-    study = nb.datasets.simulate("random-slope", size, seed=1000 + seed)
-    bounds = bound(study, ci_level=None)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", nb.BoundsWarning)
-        checks = bounds.diagnostics()
-    truth = study.truth(bounds.at)
-    covered = ((bounds.lower <= truth) & (truth <= bounds.upper)).mean()
-    warned = not all(checks[name].ok for name in ("ranks", "two_stage_least_squares"))
-    missed = covered < 0.9
-    return covered, missed, not checks["two_stage_least_squares"].ok, warned, missed and not warned
+def drawn(seed):
+    """A random study, and the limit that a two-valued instrument needs."""
+    study = random_study(seed, [1_000, 10_000][seed % 2])
+    return study, [nb.RelativeCurvature(2)] * (study.traits["instrument"] == "two-valued")
 
 
-def random_slope_study(workers):
+def one_study(seed):
+    study, assume = drawn(seed)
+    covered, width = scored(study, assume=assume)
+    slope = bound(study, estimand="slope", assume=assume)
+    line = slope.two_stage
+    return study.traits | {
+        "rows": len(study.data["y"]),
+        "covered": covered,
+        "width": width,
+        "slope": slope.ci_lower[0] <= study.slope <= slope.ci_upper[0],
+        "line": line.ci_lower <= study.slope <= line.ci_upper,
+        "ratio": (slope.ci_upper - slope.ci_lower)[0] / (line.ci_upper - line.ci_lower),
+    }
+
+
+def random_studies(workers):
+    table = pd.DataFrame(workers.map(one_study, seeds(STUDIES), chunksize=10))
+    two = table.instrument == "two-valued"
+    groups = [("all", table), ("continuous instrument", table[~two])]
+    groups += [(f"{rows:,} rows", own) for rows, own in table.groupby("rows")]
+    groups += [
+        (f"{k.replace('_', ' ')}: {v}", own) for k in FAMILIES for v, own in table.groupby(k)
+    ]
     header(
-        "rows",
-        "points covered",
-        "samples missed",
-        "2SLS warns",
-        "2SLS or `ranks` warns",
-        "missed unwarned",
+        "studies", "count", "points covered", "width", "slope covered", "by 2SLS", "slope's ratio"
     )
-    for size in (500, 2_000, 10_000):
-        results = np.array(list(workers.map(partial(with_diagnostics, size), range(40))))
-        row(f"{size:,}", *(f"{share:.0%}" for share in results.mean(axis=0)))
+    for name, own in groups:
+        held = own[own.standard]
+        curve = f"{own.covered.mean():.1%}", f"{own.width.median():.2f}"
+        slope = f"{held.slope.mean():.0%}", f"{held.line.mean():.0%}", f"{held.ratio.median():.2f}"
+        row(name, len(own), *curve, *slope)
 
 
-def rejection_study(workers):
+def one_design(name, size, seed, **options):
+    return scored(simulate(name, size, seed=seed), **options)
+
+
+def designs(workers):
+    header("design", *(f"{size:,} rows" for size in SAMPLES))
+    for names in ([name for name in NAMES if name != "yeast"], PITFALLS):
+        widths = []
+        for name in names:
+            found = [
+                np.array(list(workers.map(partial(one_design, name, size), seeds(count))))
+                for size, count in SAMPLES.items()
+            ]
+            widths.append([np.median(own[:, 1]) for own in found])
+            cells = zip(found, widths[-1], strict=True)
+            row(name, *(f"{own[:, 0].mean():.0%} ({width:.2f})" for own, width in cells))
+        row("**median of those**", *(f"({width:.3f})" for width in np.median(widths, axis=0)))
+
+
+def one_panel(units, periods, seed):
+    """Unit and period effects in everything, errors that persist, and a response that bends."""
+    rng = np.random.default_rng(seed)
+    unit, period = np.divmod(np.arange(units * periods), periods)
+    own, (v, u, e) = rng.normal(size=units)[unit], rng.normal(size=(3, units, periods))
+    v, u = (0.7 * (part + np.roll(part, 1, axis=1) * (periods > 2)).ravel() for part in (v, u))
+    z = v + own + 0.2 * period
+    x = 0.6 * z + own + u
+    y = x + 0.05 * x**2 + 2 * own - 0.3 * period - u + e.ravel()
+    table = pd.DataFrame({"y": y, "x": x, "z": z, "unit": unit, "period": period})
+    roles = {"outcome": "y", "treatment": "x", "instrument": "z", "cluster": "unit"}
+    study = Dataset("panel", table, roles | {"absorb": ["unit", "period"]}, np.ravel)
+    slope, truth = bound(study, estimand="slope"), 1 + 0.1 * 0.6 * 0.1 * (periods - 1)
+    theirs = np.ptp(peers.fixest(table, [], "unit + period"))
+    return slope.ci_lower[0] <= truth <= slope.ci_upper[0], np.ptp(slope.ends(0)) / theirs
+
+
+def panels(workers):
+    header("units", *(f"{periods} periods" for periods in (2, 4, 10)))
+    for units in (100, 1000):
+        runs = (workers.map(partial(one_panel, units, t), seeds(PANELS)) for t in (2, 4, 10))
+        found = [np.array(list(run)) for run in runs]
+        row(units, *(f"{own[:, 0].mean():.0%} ({np.median(own[:, 1]):.2f})" for own in found))
+
+
+def one_band(peer, seed):
+    study, assume = drawn(seed)
+    if peer and assume:
+        return None  # it needs a continuous instrument
+    band = bound(study, assume=assume, simultaneous=True)
+    ends = (
+        peers.npiv_band(study.data, band.at) if peer == "npiv" else (band.ci_lower, band.ci_upper)
+    )
+    return len(study.data["y"]), *score(study, *ends, study.truth(band.at))
+
+
+def bands(workers):
+    header("band", "studies", "rows", "whole curve held", "width")
+    cases = [("ours", None, BANDS), ("ours, beside it", "ours", 90), ("`pynpiv`", "npiv", 90)]
+    for name, peer, count in cases:
+        found = np.array([own for own in workers.map(partial(one_band, peer), seeds(count)) if own])
+        for rows in (1_000, 10_000):
+            _, covered, width = found[found[:, 0] == rows].T
+            row(
+                name,
+                len(width),
+                f"{rows:,}",
+                f"{np.mean(covered == 1):.0%}",
+                f"{np.median(width):.2f}",
+            )
+
+
+def rejection(workers):
     header("design", "true assumptions", *(f"{size:,} rows" for size in (500, 10_000)))
     for name, assume in TRUE_ASSUMPTIONS:
-        results = [repeated(workers, 40, name, size, assume=assume) for size in (500, 10_000)]
-        cells = [f"{r[:, 2].mean():.0%} rejected, {r[:, 0].mean():.0%} covered" for r in results]
+        cells = []
+        for size in (500, 10_000):
+            job = partial(one_design, name, size, assume=assume)
+            covered, width = np.array(list(workers.map(job, seeds(40)))).T
+            cells.append(f"{np.isnan(width).mean():.0%} rejected, {covered.mean():.0%} covered")
         row(name, ", ".join(f"`{item}`" for item in assume), *cells)
 
 
 if __name__ == "__main__":
-    studies = {
-        "bounds": bounds_study,
-        "random-slope": random_slope_study,
-        "rejection": rejection_study,
+    studies = {"random": random_studies} | {
+        f.__name__: f for f in (designs, panels, bands, rejection)
     }
     with pool() as workers:
         for chosen in sys.argv[1:] or studies:

@@ -17,6 +17,7 @@ import numpyro.distributions as dist
 from common import bound, header, row
 
 import numpyro_bounds as nb
+from numpyro_bounds.report.yardsticks import naive_regression
 
 
 def block(study, role):
@@ -71,16 +72,22 @@ def draw(name, ax):
         bounds = solve(study, at)
         seconds, covered = (
             time.perf_counter() - began,
-            (bounds.lower <= truth) & (truth <= bounds.upper),
+            (bounds.ci_lower <= truth) & (truth <= bounds.ci_upper),
         )
-        width = np.mean(bounds.upper - bounds.lower) / study.data["y"].std()
+        width = np.mean(bounds.ci_upper - bounds.ci_lower) / study.data["y"].std()
         cells += [f"{covered.mean():.0%}", f"{width:.2f}", f"{seconds:.1f}"]
         ax.fill_between(
-            grid, bounds.lower, bounds.upper, color=colour, alpha=0.4, lw=0, label=label
+            grid, bounds.ci_lower, bounds.ci_upper, color=colour, alpha=0.4, lw=0, label=label
         )
     row(name, *cells)
     ax.plot(grid, truth, "k", label="truth")
-    ax.plot(grid, bounds.analysis.naive(), "--", color="#666666", label="naive regression")
+    ax.plot(
+        grid,
+        naive_regression(bounds.snapshot.question),
+        "--",
+        color="#666666",
+        label="naive regression",
+    )
     if (two_stage := bounds.diagnostics().two_stage) is not None:
         ax.plot(grid, two_stage, ":", color="#b2221f", label="two-stage least squares")
     ax.set_title(name, size="medium")

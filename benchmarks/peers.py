@@ -1,8 +1,29 @@
-"""The peers that the timings are ratios to: FlowJAX, a loop over SVI, and CVXPY."""
+"""The peers that the timings are ratios to."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+
+
+def two_stage(table, covariates):
+    from linearmodels.iv import IV2SLS
+
+    return IV2SLS(table.y, table[["one", *covariates]], table.x, table.z).fit().conf_int()
+
+
+def fixest(table, covariates, effects="unit"):
+    """The slope's interval, with fixed effects absorbed and errors clustered by unit."""
+    import pyfixest
+
+    formula = f"y ~ {' + '.join(covariates) or 1} | {effects} | x ~ z"
+    return pyfixest.feols(formula, table, vcov={"CRV1": "unit"}).confint().loc["x"].to_numpy()
+
+
+def npiv_band(data, at):
+    """Chen, Christensen and Kankanala's adaptive uniform band, at its defaults."""
+    import npiv
+
+    y, x, z = (np.asarray(data[name])[:, None] for name in "yxz")
+    fit = npiv.npiv(y, x, z, X_eval=np.asarray(at)[:, None], progress=False, ucb_deriv=False)
+    return np.ravel(fit["h_lower"]), np.ravel(fit["h_upper"])
 
 
 def flowjax_fit(x, z):
@@ -10,6 +31,8 @@ def flowjax_fit(x, z):
 
     Returns the log density, in the data's units.
     """
+    import jax
+    import jax.numpy as jnp
     from flowjax.bijections import RationalQuadraticSpline
     from flowjax.distributions import Normal
     from flowjax.flows import masked_autoregressive_flow
@@ -35,6 +58,8 @@ def flowjax_fit(x, z):
 
 def svi_loop(count, steps):
     """``count`` calls of ``SVI.run`` in turn, each with a guide the size of ``AutoNeural``'s."""
+    import jax
+    import jax.numpy as jnp
     import numpyro
     import numpyro.distributions as dist
     import optax
@@ -60,21 +85,20 @@ def svi_loop(count, steps):
         jax.block_until_ready(svi.run(jax.random.key(seed), steps, progress_bar=False).losses)
 
 
-def cvxpy_bounds(study):
-    """The study's own program through CVXPY, parametrised so that it is compiled once."""
+def cvxpy_bounds(program, region):
+    """A program through CVXPY, parametrised so that it is compiled once."""
     import cvxpy
 
-    program = study.program
     v, aim = cvxpy.Variable(program.size), cvxpy.Parameter(program.size)
     constraints = [
         cvxpy.norm(k.matrix @ v - k.bound) <= k.radius
         if k.kind == "ball"
         else k.matrix @ v <= k.bound
-        for k in study.region.constraints
+        for k in region.constraints
     ]
     problem, values = cvxpy.Problem(cvxpy.Maximize(aim @ v), constraints), []
     for side in (-1, 1):
         for objective in program.objective:
             aim.value = side * objective
             values.append(side * problem.solve(solver="CLARABEL"))
-    return study.in_units(program.offset + np.reshape(values, (2, -1)))
+    return program.offset + np.reshape(values, (2, -1))

@@ -14,7 +14,7 @@ GRID = np.linspace(-4, 4, 20)
 
 def width(study, **options):
     shared = {"at": GRID, "basis": nb.PolynomialBasis(2), "slack": 0.1, "ci_level": None}
-    bounds = bound(study, **shared, **options)
+    bounds = bound(study, assume=[nb.RankInvariance()], **shared, **options)
     return bounds.upper - bounds.lower
 
 

@@ -4,11 +4,13 @@ nav:
   - index.md
   - method.md
   - choosing.md
+  - designs.md
   - statuses.md
   - data.md
   - results.md
   - models.md
   - reference.md
+  - studies.md
   - comparison.md
   - limits.md
   - figures.md

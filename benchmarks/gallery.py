@@ -20,6 +20,7 @@ from gallery_models import GALLERY
 from numpyro.infer import MCMC, NUTS
 
 ROWS, SAMPLES, STEPS = 3000, 100, 1000
+POINTS, SLACKS = 20, {"bounds": "auto", "slack": 0.1}
 KEY = jax.random.key(0)
 
 
@@ -41,14 +42,15 @@ def coverage():
 
 
 def seconds(name, method):
-    """On a first data set and on a second."""
+    """On a first data set and on a second, for which NUTS too reuses its compilation."""
+    warnings.simplefilter("ignore")
     example, found = GALLERY[name], []
     lengths = {"num_warmup": 1000, "num_samples": 1000, "progress_bar": False}
-    mcmc = MCMC(NUTS(example.model), jit_model_args=method == "reused", **lengths)
+    mcmc = MCMC(NUTS(example.model), jit_model_args=True, **lengths)
     for seed in range(2):
         data, began = example.data(ROWS, seed), time.perf_counter()
-        if method == "bounds":
-            example.routine().run(KEY, STEPS, **data)
+        if method in SLACKS:
+            example.routine(POINTS, SLACKS[method]).run(KEY, STEPS, **data)
         else:
             mcmc.run(KEY, **data)
             jax.block_until_ready(mcmc.get_samples())
@@ -57,16 +59,16 @@ def seconds(name, method):
 
 
 def speed():
-    header("model", "cold, s", "ratio", "second, s", "ratio", "ratio, `jit_model_args`")
+    header("model", "cold, s", "ratio", "second, s", "ratio", "the same, slack 0.1")
     environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "0"}
     for name in GALLERY:
-        ours, nuts, reused = (
+        ours, slack, nuts = (
             json.loads(
                 subprocess.check_output([sys.executable, __file__, name, m], env=environment)
             )
-            for m in ("bounds", "nuts", "reused")
+            for m in ("bounds", "slack", "nuts")
         )
-        cells = ours[0], ours[0] / nuts[0], ours[1], ours[1] / nuts[1], ours[1] / reused[1]
+        cells = ours[0], ours[0] / nuts[0], ours[1], ours[1] / nuts[1], slack[1] / nuts[1]
         row(name, *(f"{cell:.2f}" for cell in cells))
 
 

@@ -173,9 +173,10 @@ class Example:
         u, weights = np.polynomial.hermite_e.hermegauss(40)
         return self.mean(np.array(self.at)[:, None], u) @ weights / weights.sum()
 
-    def routine(self, guide=nb.AutoSmooth, **options):
-        loss = nb.Lagrangian(nb.Mean("y", do={"x": np.array(self.at)}))
-        guide = guide(self.model)
+    def routine(self, points=None, slack="auto", **options):
+        at = np.linspace(self.at[0], self.at[-1], points) if points else np.array(self.at)
+        loss = nb.Lagrangian(nb.Mean("y", do={"x": at}), slack=slack)
+        guide = nb.AutoSmooth(self.model)
         return nb.OptimizeBounds(
             self.model, guide, ADAM, loss, confounded=self.confounded, **options
         )

@@ -20,7 +20,7 @@ from .assumptions import (
 from .bases import Basis, HarmonicBasis, NeuralBasis, PolynomialBasis, SplineBasis
 from .classes import STANDARD_MODELS
 from .classes.base import ModelClass
-from .classes.estimate import Estimator
+from .classes.estimate import Estimator, Linearised
 from .core.checks import BoundsWarning
 from .distributions.flow import Flow
 from .distributions.flow_distribution import AutoFlow
@@ -68,6 +68,7 @@ __all__ = [
     "Increasing",
     "Lagrangian",
     "Leak",
+    "Linearised",
     "Lipschitz",
     "Mean",
     "ModelClass",

@@ -175,7 +175,7 @@ def test_judges_give_manskis_bounds_at_the_extreme_leniencies(cluster, numbered)
     if numbered:
         data["z"] = np.linspace(0.25, 0.55, 100)[[int(name[6:]) for name in data["z"]]]
     bounds = iv(data, cluster=cluster, **EFFECT)
-    assert bounds.lower[0] < 0.03 < bounds.upper[0]
+    assert bounds.lower[0] < 0.03 < bounds.upper[0] and 4 < bounds.two_stage.first_stage_f < 1000
     assert 0.66 < width(bounds)[0] < 0.8 and ci_width(bounds) < 0.92
 
 

@@ -4,9 +4,8 @@ import re
 import runpy
 from pathlib import Path
 
-import numpy as np
 import pytest
-from helpers import quietly
+from helpers import covers, quietly
 
 import numpyro_bounds as nb
 from numpyro_bounds.core.checks import LIMITS
@@ -20,25 +19,37 @@ PAGES = [
 
 
 def holds(bounds, value):
-    return bool(np.all((bounds.lower <= value) & (value <= bounds.upper)))
+    return covers(bounds, value) == 1
 
 
 CLAIMS = {
-    "engel": lambda n: set(n["bounds"].status) == {"optimal"} and Path("engel.png").exists(),
+    "engel": lambda n: (
+        n["bounds"].ci_lower[0] > n["bounds"].ci_upper[-1] and Path("engel.png").exists()
+    ),
     "card": lambda n: (
         n["steps"].status[0, 0] == "unbounded"
-        and np.isfinite(n["steps"].upper[1:]).all()
-        and holds(n["line"], 4 * n["fit"].params["educ"])
+        and n["limited"].ci_lower[0] > 0
+        and holds(n["line"], 4 * n["line"].two_stage.estimate)
     ),
-    "pensions": lambda n: (
-        holds(n["steps"].results[-1], n["fit"].params["p401k"]) and n["steps"].lower[-1, 0] > 0
+    "pensions": lambda n: holds(n["treated"], 13.6) and n["steps"].lower[-1, 0] > 0,
+    "panel": lambda n: (
+        n["within"].two_stage.estimate == pytest.approx(n["fit"].params["lfare"])
+        and n["pooled"].ci_upper[0] < 0 < n["within"].ci_upper[0]
     ),
+    "judges": lambda n: (
+        holds(n["everyone"], 0.03)
+        and holds(n["compliers"], 0.15)
+        and not holds(n["extrapolated"], 0.03)
+    ),
+    "mendelian_randomisation": lambda n: holds(n["allowed"], 0.3) and not holds(n["valid"], 0.3),
     "mediator": lambda n: (
         holds(n["effect"], 2) and holds(n["curves"], n["study"].truth(n["curves"].at))
     ),
     "own_graph": lambda n: holds(n["result"].bounds, 2.1),
     "bayesian_workflow": lambda n: (
-        abs(n["slope"].mean() - 1) < 0.08 and holds(n["bounds"], n["grid"])
+        n["beta"][:, 1].max() < 0.7
+        and holds(n["bounds"], 1 + n["grid"])
+        and len(n["summary"]) == 10
     ),
 }
 

@@ -1,12 +1,11 @@
 # %% [markdown]
-# # From a model to NUTS, to bounds, to ArviZ
+# # From an ordinary model and its MCMC run to a posterior of the bounds
 #
-# In the paper's `lin2` design the true slope is 1, and the confounder pulls a regression below it.
+# In this simulation the true curve is 1 + x, and a hidden confounder pulls a regression below it.
 
 # %%
 import arviz as az
 import jax
-import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -14,47 +13,59 @@ from numpyro.infer import MCMC, NUTS
 
 import numpyro_bounds as nb
 
-study = nb.datasets.simulate("lin2", 3000)
-z, x, y = (study.data[name] for name in "zxy")
-key, grid = jax.random.key(0), np.linspace(-4, 4, 9)
-flow, basis = nb.fit_flow(key, x, given=z), nb.PolynomialBasis(1).fit(x)
+z, hidden, own, error = np.random.default_rng(1).normal(size=(4, 2000))
+x = z + hidden + 0.5 * own
+y = 1 + x - hidden + error
 
 # %% [markdown]
-# A prior on θ that ignores the first stage's noise assumes that there is no confounding.
-# `Coefficients` lets θ depend on that noise. Its first row of weights is the mean of θ, so it gives
-# the causal curve. Passing it straight to `Response` integrates θ out.
+# The model is as you would write it for NUTS, but for the tag on the instrument.
 
 
 # %%
-def model(z, x, y=None):
-    weights = numpyro.sample("weights", dist.Normal(0, 10).expand([2, basis.size]).to_event(2))
-    scale = numpyro.sample("scale", dist.HalfNormal(10))
-    curve = numpyro.deterministic("curve", basis(grid) @ weights[0])
-    numpyro.deterministic("slope", (curve[-1] - curve[0]) / (grid[-1] - grid[0]))
+def model(z, x, y):
+    gamma = numpyro.sample("gamma", dist.Normal(0, 5).expand([2]).to_event(1))
+    tau = numpyro.sample("tau", dist.HalfNormal(3))
+    beta = numpyro.sample("beta", dist.Normal(0, 5).expand([2]).to_event(1))
+    sigma = numpyro.sample("sigma", dist.HalfNormal(3))
     with numpyro.plate("rows", len(z)):
-        theta = nb.Coefficients(flow.noise(x, z), weights, jnp.full(basis.size, 0.1))
-        numpyro.sample("y", nb.Response(basis(x), theta, scale), obs=y)
+        z = nb.instrument("z", z)
+        x = numpyro.sample("x", dist.Normal(gamma[0] + gamma[1] * z, tau), obs=x)
+        numpyro.sample("y", dist.Normal(beta[0] + beta[1] * x, sigma), obs=y)
 
 
-mcmc = MCMC(NUTS(model), num_warmup=300, num_samples=500, progress_bar=False)
+key = jax.random.key(0)
+lengths = {"num_warmup": 400, "num_samples": 400, "num_chains": 2}
+mcmc = MCMC(NUTS(model), chain_method="vectorized", progress_bar=False, **lengths)
 mcmc.run(key, z, x, y)
-slope = mcmc.get_samples()["slope"]
-print(f"Posterior slope: {slope.mean():.2f} ± {slope.std():.2f}")
-print(f"Regression slope: {np.polyfit(x, y, 1)[0]:.2f}")
+beta = mcmc.get_samples()["beta"]
+print(f"Posterior slope: {beta[:, 1].mean():.2f} ± {beta[:, 1].std():.2f}")
 
 # %% [markdown]
-# The posterior assumes a line and a linear confounder, and holds the flow fixed. The bounds assume
-# much less. The gap between the two bands is precision that comes from the model, not the data.
+# That posterior is sure, and wrong: the model takes x to be unconfounded. `confounded` gives each
+# unit its own `beta`, which may depend on the noise in its x. `posterior` supplies the first stage,
+# draw by draw. The slack lets the mean be off the line by 0.05 standard deviations.
 
 # %%
-bounds = nb.iv_bounds(study.data, outcome="y", treatment="x", instrument="z", at=grid)
-bounds.plot(posterior=mcmc.get_samples()["curve"])
+grid = np.linspace(-2, 2, 5)
+loss = nb.Lagrangian(nb.Mean("y", do={"x": grid}), slack=0.05)
+routine = nb.OptimizeBounds(
+    model, nb.AutoSmooth(model), None, loss, confounded={"beta": ["x"]}, posterior=mcmc
+)
+bounds = routine.solve(key, z, x, y).bounds
+print(bounds)
 
 # %% [markdown]
-# The result converts to ArviZ's format, with outcomes drawn from the fitted model to check it by.
+# `ci_lower` and `ci_upper` hold both bounds in 95% of the draws. Here they are under the confounded
+# posterior of the same curve.
+
+# %%
+bounds.plot(posterior=beta[:, :1] + beta[:, 1:] * grid)
+
+# %% [markdown]
+# In ArviZ, the bounds have chains and draws like any other quantity.
 
 # %%
 saved = bounds.to_arviz()
-print(saved.bounds)
-plot_predictive = az.plot_ppc if az.__version__.startswith("0.") else az.plot_ppc_dist
-plot_predictive(saved)
+summary = az.summary(saved)
+print(summary)
+az.plot_forest(saved, combined=True)

@@ -15,7 +15,7 @@ bounds = nb.iv_bounds(data, outcome="sfood", treatment="ltotexpend", instrument=
 print(bounds)
 
 # %% [markdown]
-# The bounds are tight where income moves spending most, and fan out towards the ends.
+# Engel's law shows: the share falls as spending rises. The band fans out towards the ends.
 
 # %%
 bounds.plot().figure.savefig("engel.png", dpi=110)

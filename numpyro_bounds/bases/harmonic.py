@@ -99,14 +99,14 @@ def find_harmonics(column: Array, weights: Array, size: int) -> Harmonics | None
 
 def usual_size(draws: float, width: int) -> int:
     """Enough functions that what a smooth curve has beyond them is lost in the noise."""
-    alone = 6 + 2 * int(np.searchsorted([200, 3000, 30_000], draws))
+    alone = (6, 8, 10, 12, 15)[np.searchsorted([200, 3000, 30_000, 100_000], draws)]
     return alone if width == 1 else max(min(alone, 9 - width), 3 if draws < 30 * width else 4)
 
 
 class HarmonicBasis(Basis):
     """The basis behind ``basis="auto"``: for each treatment a line, a parabola, a cubic, and so on.
 
-    They are cubic splines, ``size`` functions for one treatment, and by default 6 to 12 as the
+    They are cubic splines, ``size`` functions for one treatment, and by default 6 to 15 as the
     rows allow. Up to six treatments also get the product of each pair.
     """
 

@@ -29,6 +29,8 @@ from .reasons import instrument_names, refuse_unless_shapes_help, remedies, why_
 
 # The main call warns of overidentification only if it is beyond doubt.
 OVERIDENTIFICATION_LEVEL = 0.001
+# Under the curvature limit, finer curves in the instrument than this tell nothing more.
+MOST_INSTRUMENT_CURVES = 10
 # The max norm is imposed at this many rows.
 MAX_NORM_ROWS = 512
 
@@ -150,6 +152,7 @@ def _instrumented(
     curves, (rows, sample) = None, graph.sample.thinned(most=PILOT_ROWS)
     if instruments.overfits or instruments.levels > MOST_CELLS:
         each = int(np.clip((size - 1) / width + 1.5, 4, max(sample.draws / 15 / width, 3)))
+        each = each if question.curvature is None else min(each, MOST_INSTRUMENT_CURVES)
         curves = HarmonicBasis(max(each, 3)).fit(instruments.drivers[rows], weights=sample.weights)
     unmoved = np.empty((size, 0))
     if instruments.relevance.mean_unmoved.size:

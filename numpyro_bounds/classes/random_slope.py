@@ -50,14 +50,15 @@ class _Spread(UnitFeatures, Stage):
         return 4
 
     @cached_property
-    def _standardised(self) -> Array:
-        columns = side_by_side(
-            [self.instruments.index, self.instruments.residual], len(self.instruments.x)
-        )
-        return columns / np.sqrt(self.instruments.sample.weights @ columns**2 + 1e-300)
+    def _scales(self) -> list[float]:
+        found, weights = self.instruments, self.instruments.sample.weights
+        return [
+            np.sqrt(weights * v[:, 0] @ v[:, 0] + 1e-300) for v in (found.index, found.residual)
+        ]
 
     def _parts(self, rows: slice | Array) -> tuple[Array, Array, Array]:
-        index, residual = self._standardised[rows].T
+        index = self.instruments.index[rows, 0] / self._scales[0]
+        residual = self.instruments.residual[rows, 0] / self._scales[1]
         return index, residual, side_by_side([np.ones(len(index)), index, index**2], len(index))
 
     @cached_property

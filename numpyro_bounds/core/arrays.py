@@ -104,6 +104,8 @@ def standardise(values: Array, weights: Array | None = None) -> Array:
 
 def gram(features: Array, weights: Array) -> Array:
     """The weighted mean of each pair of columns' product."""
+    if isinstance(weights, np.ndarray) and weights.min() == weights.max():
+        return features.T @ features * weights[0]
     scaled = features * weights[:, None] ** 0.5
     return scaled.T @ scaled
 

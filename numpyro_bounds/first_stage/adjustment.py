@@ -10,7 +10,7 @@ from ..core.sample import PILOT_ROWS, Sample
 from ..distributions.terms import Terms
 from .fixed_effects import FixedEffects
 from .growth import Candidates, grow
-from .learner import cross_fitted, local_variance, smooth_fit
+from .learner import cell_fit, cross_fitted, local_variance, smooth_fit
 from .partialling import Controls, Rows
 from .score_tests import score_test
 from .screen import Structure, screen
@@ -111,10 +111,12 @@ def _with_trees(
     learned, weights = cross_fitted(covariates, errors, sample), sample.weights
     rows, few = sample.thinned(most=SCREENED_ROWS)
     if score_test(errors[rows, :count], learned[rows], np.ones((len(rows), 1)), few) < SCREEN_LEVEL:
-        if len(involved) <= MOST_SMOOTHED:
-            smooth, noise = smooth_fit(covariates, errors[:, :count], sample)
-            better = noise < weights @ (errors - learned)[:, :count] ** 2
-            learned = np.hstack([learned, smooth[:, better]])
+        fit = cell_fit(covariates, errors[:, :count], sample)
+        if fit is None and len(involved) <= MOST_SMOOTHED:
+            fit = smooth_fit(covariates, errors[:, :count], sample)
+        if fit is not None:
+            better = fit[1] < weights @ (errors - learned)[:, :count] ** 2
+            learned = np.hstack([learned, fit[0][:, better]])
         adjustment = replace(adjustment, learned=standardise(learned, weights))
     left = weights @ adjustment.controls.residuals(targets[:, :count]) ** 2
     whole = (

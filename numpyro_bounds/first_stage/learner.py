@@ -1,15 +1,17 @@
-"""Learners for structure that no term captures: boosted trees, and a sum of many waves."""
+"""Learners for structure that no term captures: boosted trees, cells' means and waves."""
 
 import numpy as np
 
-from ..core.arrays import Array, chunks, fingerprint, gram, inverse_root, side_by_side
-from ..core.sample import Sample
+from ..core.arrays import Array, chunks, few_levels, fingerprint, gram, inverse_root, side_by_side
+from ..core.sample import Sample, group_totals
 
 FOLDS = 4
 # More rows than this for each fit improve the predictions too little for their time.
 TRAINING_ROWS = 75_000
 # There is a wave for every so many rows, up to the second of these.
 ROWS_A_WAVE, MOST_WAVES = 8, 500
+# With fewer rows than this for each cell, their means would use up too much of the instrument.
+ROWS_A_CELL = 3
 # The waves' typical frequency is chosen among these, in radians for each standard deviation.
 FREQUENCIES = (1.0, 2.0, 4.0)
 
@@ -53,6 +55,15 @@ def cross_fitted(covariates: Array, targets: Array, sample: Sample) -> Array:
                 trees.fit(covariates[training], target[training], weights)
                 predictions[folds == fold, column] = trees.predict(covariates[folds == fold])
     return predictions
+
+
+def cell_fit(covariates: Array, targets: Array, sample: Sample) -> tuple[Array, Array] | None:
+    """As :func:`smooth_fit`, by the mean at each of the covariates' values, if those are few."""
+    if (cells := few_levels(covariates, int(sample.units / ROWS_A_CELL))) is None:
+        return None
+    count, codes, weights = len(cells[0]), cells[1], sample.weights
+    means = group_totals(codes, weights, targets, count) / np.bincount(codes, weights)[:, None]
+    return means[codes], weights @ (targets - means[codes]) ** 2 / (1 - count / sample.draws)
 
 
 def smooth_fit(covariates: Array, targets: Array, sample: Sample) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """Textbook two-stage least squares: a line, linear controls, and the usual robust errors."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
@@ -79,8 +80,11 @@ def two_stage(x: Array, y: Array, z: Array, adjustment: Adjustment, level: float
             found *= np.sqrt(leave_out(1.0, leverage))[:, None]
         return rows, found
 
-    every = chunks(len(y), width * (count + 1) + controls.width)
+    every = list(chunks(len(y), width * (count + 1) + controls.width))
     covariance, variances = _covariance(map(scores, every), sample)
+    if sample.groupings and sample.units < 2 * count:
+        # Clusters that each have an instrument to themselves, as judges do, show no error in it.
+        covariance = _covariance(map(scores, every), replace(sample, groupings=()))[0]
     stages = np.split(np.arange(width, len(covariance)), width)
     strength = [_f_statistic(first[:, j], covariance[np.ix_(k, k)]) for j, k in enumerate(stages)]
     estimate, error = np.array([slopes, np.sqrt(variances[:width])]) * scale[-1] / scale[:-1]

@@ -16,10 +16,10 @@ from ..infer.intervals import Confidence
 from ..solve.solvers import Exact
 from . import export, first_stage_plot, plots, printout, sensitivity, wording, yardsticks
 from .diagnostics import Diagnostics, diagnose
-from .estimates import ENDS, Estimates, Source
+from .estimates import Estimates, Source
 from .extreme import ExtremeModel
 from .sensitivity import Sensitivity
-from .tables import frame
+from .tables import ENDS, frame
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,9 +7,7 @@ import numpy as np
 
 from ..core.arrays import Array
 from ..infer.answer import worst
-from .tables import digits_apart
-
-ENDS = ("lower", "upper", "ci_lower", "ci_upper")
+from .tables import ENDS, digits_apart
 
 
 @dataclass(frozen=True)

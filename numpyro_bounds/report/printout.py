@@ -16,6 +16,8 @@ from .yardsticks import average_slope, textbook
 
 # An interval this many times as wide as two-stage least squares' is shown with what narrows it.
 WIDE = 3.0
+# That is shown only if it leaves less than this share of the bounds' width.
+NARROWER = 0.8
 LINE_WIDTH = 100
 
 
@@ -99,7 +101,7 @@ def headline(answer: Answer) -> list[tuple[str, str, str]]:
                 if isinstance(more, OutcomeRange)
                 else repr(more)
             )
-            if np.isfinite(narrowed.bounds).all():
+            if np.all(np.ptp(narrowed.bounds, axis=0) < NARROWER * np.ptp(slope.bounds, axis=0)):
                 found += rows(f"Average {noun} if {label}", narrowed.bounds, narrowed.intervals)
     return found
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MOST_ROWS = 60
+ENDS = ("lower", "upper", "ci_lower", "ci_upper")
 Columns = Mapping[str, Any]
 
 
@@ -28,8 +29,10 @@ def frame(columns: Columns) -> "pd.DataFrame":
 
 def _formatted(columns: Columns) -> "pd.DataFrame":
     table = frame(columns)
+    ends = table.filter(ENDS).to_numpy()
     for name in table.select_dtypes(float):
-        table[name] = (table[name] + 0.0).map(f"{{:.{digits_apart(table[name])}g}}".format)
+        digits = digits_apart(ends if name in ENDS else table[name])
+        table[name] = (table[name] + 0.0).map(f"{{:.{digits}g}}".format)
     return table
 
 

@@ -42,6 +42,9 @@ UNSEEN_DECAY = 0.36
 # An amplitude is visible by as much as it exceeds this many standard errors: for a parabola, and
 # for the higher harmonics, of which there are many.
 DOUBT = (1.5, 3.5)
+# A parabola that only the instrument shows is cancelled by the confounding, which must then bend
+# as well. So what it has beyond the regressions' counts this many times.
+HIDDEN_WEIGHT = 2.0
 # The control function's bends are expected to be this many times the curve's, and to fall as
 # fast as the roughness rises.
 CONTROL_AMPLITUDE, CONTROL_BENDS = 2.0, 3
@@ -223,7 +226,8 @@ def _measure(structure: Structure) -> Visible:
     floors = np.maximum(LEAST_PARABOLA, SLOPE_SHARE * slopes[owners] * (owners >= 0))
     amplitudes = np.maximum(shown.max(axis=0), floors * (degrees == 2))
     if instruments is not None and structure.values > structure.width + 1:
-        amplitudes = np.maximum(amplitudes, fits.instrumented(instruments.drivers[rows]))
+        hidden = fits.instrumented(instruments.drivers[rows]) - amplitudes
+        amplitudes = amplitudes + HIDDEN_WEIGHT * np.maximum(hidden, 0)
     for j in fits.basis.fitted["harmonics"]:
         ladder = np.flatnonzero(curved & (owners == j))
         logged = fits.of_logarithm(j, ladder) * np.array([[slopes[j]], [amplitudes[ladder[0]]]])

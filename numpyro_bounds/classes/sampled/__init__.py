@@ -21,7 +21,7 @@ from .fitting import BestFit, fit_outcome
 from .geometry import SPREAD_RADIUS, Geometry
 from .guides import Guide, NormalGuide, UserGuide
 from .outcome import LOG_DENSITY, MEAN, Outcome
-from .posed import Linearised
+from .posed import AtBestFit
 
 # The fit uses at most this many rows, and the intervals allow for that.
 FIT_ROWS = 40_000
@@ -179,7 +179,7 @@ class _Fit(Fitted):
         if not question.structure.identifies(self._functions(question)):
             raise NoBounds("unbounded", why_unidentified(question))
         self._require_fit(question)
-        return Linearised(question, self.best, self.rows, self.geometry, self.misfit)
+        return AtBestFit(question, self.best, self.rows, self.geometry, self.misfit)
 
     def obstacle(self) -> str | None:
         outcome = self.best.outcome

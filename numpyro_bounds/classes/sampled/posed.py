@@ -35,7 +35,7 @@ STEP = 1e-4
 SHAPED_NODES, LEAK_POINTS = 24, 24
 
 
-class Linearised(Posed, Handles):
+class AtBestFit(Posed, Handles):
     """``rows`` are those of the fit, and ``geometry`` is its own."""
 
     def __init__(

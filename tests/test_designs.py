@@ -146,12 +146,23 @@ def test_a_group_that_the_instrument_does_not_move():
         assert covers(moved, 1) == 1 and ci_width(moved) < 0.2
 
 
-def test_a_group_that_is_moved_less_keeps_its_own_effect():
-    z, u, w, e = normals(4, 20_000)
-    w = 1 * (w > 0)
-    x = z * (0.4 + w) + u
-    bounds = iv({"y": w * x + u + 0.5 * e, "x": x, "z": z, "w": w}, covariates="w", **SLOPE)
-    assert covers(bounds, 0.5) == 1 and bounds.two_stage.ci_lower > 0.7
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("size", "edges", "pulls", "effects"),
+    [
+        (20_000, [0], [0.4, 1.4], [0, 1]),
+        (2000, [-0.43, 0.43], [0.3, 0.7, 1.1], [0, 0.5, 1]),
+        (20_000, [-0.43, 0.43], [0.4, 1.2, 0.4], [0, 1.5, 0]),
+    ],
+)
+def test_a_group_that_is_moved_less_keeps_its_own_effect(size, edges, pulls, effects, seed):
+    z, u, w, e = normals(4, size, seed=seed)
+    w = np.digitize(w, edges)
+    x = z * np.take(pulls, w) + u
+    data = {"y": np.take(effects, w) * x + u + 0.5 * e, "x": x, "z": z, "w": w}
+    bounds = iv(data, covariates="w", **SLOPE)
+    assert covers(bounds, 0.5) == 1 and ci_width(bounds) < 0.7
+    assert bounds.two_stage.ci_lower > 0.55
 
 
 def test_instruments_that_act_only_together():

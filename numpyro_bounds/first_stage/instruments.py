@@ -111,7 +111,9 @@ class Instruments:
     ) -> "Instruments":
         whole = standardise(side_by_side([x, y], len(y)), adjustment.sample.weights)
         rest = whole if adjustment.empty else adjustment.controls.residuals(whole)
-        return cls(adjustment, raw, coded, rest[:, :-1], rest[:, -1], whole[:, :-1] - rest[:, :-1])
+        # The difference's rounding error follows x, and a spline in it would find that out.
+        location = np.round(whole[:, :-1] - rest[:, :-1], 9)
+        return cls(adjustment, raw, coded, rest[:, :-1], rest[:, -1], location)
 
     @property
     def sample(self) -> Sample:

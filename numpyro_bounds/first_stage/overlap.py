@@ -5,7 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.arrays import Array, few_levels, floats, largest, quantiles, standardise
+from ..core.arrays import (
+    Array,
+    few_levels,
+    floats,
+    largest,
+    quantiles,
+    regress,
+    side_by_side,
+    standardise,
+)
 from ..core.sample import Sample
 from .instruments import Instruments
 
@@ -20,6 +29,8 @@ LEAST_VARIATION = 0.02
 # An unmoved group's first stage is, by two standard errors, under this share of the others'.
 UNMOVED_SHARE = 0.5
 MOST_MODIFIERS = 6
+# A cubic in a covariate stays level beyond this many standard deviations, for outliers' sake.
+FARTHEST = 2.5
 
 
 class Group(NamedTuple):
@@ -35,12 +46,13 @@ class Group(NamedTuple):
 class Overlap(NamedTuple):
     """The largest group that the instrument plainly does not move, if there is one.
 
-    ``modifiers`` are the covariates along which its pull changes. An effect that changes along
-    them too would be averaged with the wrong weights, so it must be allowed to.
+    ``modifiers`` has a column for each covariate along which its pull changes: that pull,
+    standardised. An effect that changes with it would be averaged with the wrong weights, so it
+    must be allowed to.
     """
 
     unmoved: Group | None
-    modifiers: list[int]
+    modifiers: Array
 
 
 class _Pull:
@@ -85,28 +97,46 @@ def _groupings(covariates: Array) -> Iterator[tuple[list[int], Array, bool]]:
         yield few, cells[1], False
 
 
-def find_overlap(instruments: Instruments, covariates: Array) -> Overlap:
-    """Compare the first stage across groups of rows."""
-    if not covariates.size or not instruments.count:
-        return Overlap(None, [])
-    rows, sample = instruments.sample.thinned(covariates.shape[1], COMPARED_ROWS)
-    covariates, weights = np.asfortranarray(floats(covariates[rows])), sample.weights
+def _pull_along(values: Array, index: Array, x: Array, weights: Array) -> Array:
+    """The first stage's slope at each of a covariate's few levels, or as a cubic in it."""
+    if found := few_levels(values[:, None], MOST_GROUP_LEVELS):
+        moved, size = (np.bincount(found[1], weights * index * part) for part in (x, index))
+        # A level with few rows, or in which the index hardly varies, takes the usual slope.
+        slopes = (moved + SMALLEST_SHARE * moved.sum()) / (size + SMALLEST_SHARE * size.sum())
+        return slopes[found[1]]
+    powers = np.vander(np.clip(standardise(values, weights), -FARTHEST, FARTHEST), 4)
+    return powers @ regress(powers * index[:, None], x, weights)
+
+
+def find_overlap(instruments: Instruments, whole: Array) -> Overlap:
+    """Compare the first stage across groups of rows, by the ``whole`` table of covariates."""
+    if not whole.size or not instruments.count:
+        return Overlap(None, np.empty((len(whole), 0)))
+    rows, sample = instruments.sample.thinned(whole.shape[1], COMPARED_ROWS)
+    covariates, weights = np.asfortranarray(floats(whole[rows])), sample.weights
     pairs = zip(instruments.index[rows].T, instruments.x[rows].T, strict=True)
     pulls = [_Pull(index, x, sample) for index, x in pairs]
     few = instruments.coded.shape[1] <= MOST_GROUP_LEVELS
     raw = standardise(floats(instruments.coded[rows]), weights).T if few else ()
-    groups, evidence = [], np.zeros(covariates.shape[1])
+    groups, evidence = [], np.zeros((len(pulls), covariates.shape[1]))
     for columns, codes, main in _groupings(covariates):
         mass = np.bincount(codes, weights) + 1e-300
         large = (mass > SMALLEST_SHARE) & (mass < 1 - SMALLEST_SHARE)
         moments = ([np.bincount(codes, weights * z**k) / mass for k in (1, 2)] for z in raw)
         constant = main and few and np.all([b - a**2 < LEAST_VARIATION for a, b in moments], axis=0)
-        for unmoved, fixed, score in (pull.compare(codes) for pull in pulls):
+        for seen, pull in zip(evidence, pulls, strict=True):
+            unmoved, fixed, score = pull.compare(codes)
             fixed = (fixed | constant) & main
             if main:
-                evidence[columns] = np.nanmax(score[large], initial=evidence[columns[0]])
+                seen[columns] = np.nanmax(score[large], initial=0)
             for code in np.flatnonzero(large & (unmoved | fixed)):
                 own = covariates[codes == code][:, columns]
                 groups.append(Group(columns, own.min(0), own.max(0), mass[code], not fixed[code]))
-    modifiers = [int(j) for j in largest(evidence, MOST_MODIFIERS) if evidence[j] > LIKELY]
-    return Overlap(max(groups, key=lambda group: group.share, default=None), modifiers)
+    weights, modifiers = instruments.sample.weights, []
+    for column in largest(evidence.max(axis=0), MOST_MODIFIERS):
+        if evidence[moved := evidence[:, column].argmax(), column] > LIKELY:
+            stage = instruments.index[:, moved], instruments.x[:, moved]
+            pull_there = _pull_along(floats(whole[:, column]), *stage, weights)
+            modifiers.append(standardise(pull_there, weights))
+    unmoved_group = max(groups, key=lambda group: group.share, default=None)
+    return Overlap(unmoved_group, side_by_side(modifiers, len(whole)))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from ..core.arrays import Array, evenly, location_scale, quantiles, regress, standardise
+from ..core.arrays import Array, evenly, gram, location_scale, quantiles, regress, standardise
 from ..core.sample import Sample
 from ..distributions.margin import Margin, Ties, within
 from ..distributions.spline import MonotoneSpline
@@ -22,6 +22,8 @@ SEARCH_ROWS = 4000
 ADEQUATE_LEVEL = 0.002
 # The shape may change with w once the χ² of 8 degrees of freedom for that is above this.
 CHANGING_SHAPE = 40
+# Products are searched for once the χ² of 1 degree of freedom for one is above this.
+INTERACTION = 9
 
 
 def _spline_through(u: Array, spread: float, sample: Sample, pieces: int) -> MonotoneSpline:
@@ -83,6 +85,8 @@ class Search:
         margin = self._additive(robust=False)
         if margin.deterministic:
             return margin
+        if self._interact(margin):
+            margin = self._maximise(self._grown(margin, 0))[0]
         for _ in range(2 if self.ties is None else 0):
             shaped = self._with_shape(margin) if self._looks_abnormal(margin) else margin
             found = dependence(self._noise(shaped), self.given, self.weights)
@@ -95,6 +99,14 @@ class Search:
         found_on_few = Search(self.x[rows], Candidates(self.given[rows], few), self.ties).best()
         return maximise(found_on_few, self.x, self.given, self.sample, steps=3)[0]
 
+    def _interact(self, margin: Margin) -> bool:
+        """Whether a product of two columns moves the noise, which no test of one at a time sees."""
+        if self.given.shape[1] < 2:
+            return False
+        scores = self.weights * self._noise(margin)
+        spread = gram(self.given**2, scores**2 / self.sample.counts) + 1e-300
+        return np.triu(((self.given.T * scores) @ self.given) ** 2 / spread, 1).max() > INTERACTION
+
     def _with_scale(self, margin: Margin) -> Margin:
         """The margin with a log scale that is linear in w, by regressing the log residuals."""
         u = margin.residual(self.x, margin.frame(margin.features(self.given)))
@@ -106,7 +118,7 @@ class Search:
             log_scale += 1.15 * regress(features, np.log(size + 0.1 * size.mean()), self.weights)
         log_scale[0] += np.log(self.weights @ (u * np.exp(-features @ log_scale)) ** 2) / 2
         log_scale[: len(margin.coefficients[1])] += margin.coefficients[1]
-        return self._margin((self.linear, self.linear, Terms()), location, log_scale, shift)
+        return self._margin((margin.terms[0], self.linear, Terms()), location, log_scale, shift)
 
     def _steady(self) -> Margin:
         """A normal if that fits, and otherwise the best of the ways to give the noise a shape."""

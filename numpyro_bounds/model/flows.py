@@ -85,7 +85,7 @@ def with_brief_flows(structure: Structure) -> Graph:
             return graph
         if instruments is not None and graph.instrumented:
             graph = _with_derived(graph, INDEX, "instrument", instruments.drivers, graph.exogenous)
-        modifiers = evidence.adjustment.covariates[:, structure.overlap.modifiers[:2]]
+        modifiers = structure.overlap.modifiers[:, :2]
         derived = side_by_side([_location(evidence), modifiers], len(graph.y))
         derived = derived[:, derived.std(axis=0) > 1e-6]
         covariates = [name for name in graph.named("covariate") if name not in graph.parents]

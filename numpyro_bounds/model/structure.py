@@ -42,8 +42,9 @@ class Structure:
 
     @property
     def overlap(self) -> Overlap:
-        plain = self.instruments is not None and self.evidence.graph.instrumented
-        return self.evidence.overlap(self.sites) if plain else Overlap(None, [])
+        if self.instruments is not None and self.evidence.graph.instrumented:
+            return self.evidence.overlap(self.sites)
+        return Overlap(None, np.empty((len(self.evidence.graph.y), 0)))
 
     @property
     def values(self) -> float:

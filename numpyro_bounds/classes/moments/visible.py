@@ -147,7 +147,7 @@ class _Regressions:
         self.matrix, self.moment = whole[:-1, :-1], whole[:-1, -1]
 
     def shown(self) -> Array:
-        """The sizes beyond doubt in the plain regression, and beside a control function."""
+        """The coefficients beyond doubt in the plain regression, and beside a control function."""
         own = slice(self.count)
         sample = self.sample
         y, features = (self.columns[:, -1], self.columns[:, :-1])
@@ -160,7 +160,8 @@ class _Regressions:
         spread = gram(features, (sample.weights * errors) ** 2 / sample.counts)
         error = np.sqrt(np.maximum(np.sum(inverses @ spread * inverses, axis=2), 0))
         doubt = np.where(self.degrees > 2, DOUBT[1], DOUBT[0])
-        return np.maximum(np.abs(inverses @ self.moment) - doubt * error, 0) * (self.degrees > 1)
+        found = inverses @ self.moment
+        return np.sign(found) * np.maximum(np.abs(found) - doubt * error, 0) * (self.degrees > 1)
 
     def _priors(self) -> Array:
         curves = np.where(self.degrees > 1, 1.0, np.inf)
@@ -177,11 +178,16 @@ class _Regressions:
             : self.width
         ]
 
-    def instrumented(self, drivers: Array) -> Array:
-        """The parabolas of two-stage least squares, shrunk by their standard errors."""
+    def instrumented(self, drivers: Array, curve: Array) -> Array:
+        """The parabolas of two-stage least squares, shrunk by their standard errors.
+
+        The higher harmonics of a visible ``curve`` are taken out first. With a skewed treatment
+        they would pass for a far larger parabola.
+        """
         sample, low = self.sample, np.flatnonzero((self.degrees == 1) | (self.degrees == 2))
         weights, sizes = sample.weights, np.zeros(self.count)
-        psi, y = self.columns[:, low], self.columns[:, -1]
+        psi, higher = self.columns[:, low], curve * (self.degrees > 2)
+        y = self.columns[:, -1] - self.columns[:, : self.count] @ higher
         powers = HarmonicBasis(4).fit(drivers, weights=weights)(drivers)
         features = whitened(powers, self.controls, weights)
         fitted = features @ ((features.T * weights) @ psi)
@@ -222,11 +228,12 @@ def _measure(structure: Structure) -> Visible:
     owners = fits.owners
     rows = fits.rows
     weights = fits.sample.weights
-    shown, slopes, curved = fits.shown(), fits.slopes(), degrees > 1
+    curves, slopes, curved = fits.shown(), fits.slopes(), degrees > 1
+    shown = np.abs(curves)
     floors = np.maximum(LEAST_PARABOLA, SLOPE_SHARE * slopes[owners] * (owners >= 0))
     amplitudes = np.maximum(shown.max(axis=0), floors * (degrees == 2))
     if instruments is not None and structure.values > structure.width + 1:
-        hidden = fits.instrumented(instruments.drivers[rows]) - amplitudes
+        hidden = fits.instrumented(instruments.drivers[rows], curves[1]) - amplitudes
         amplitudes = amplitudes + HIDDEN_WEIGHT * np.maximum(hidden, 0)
     for j in fits.basis.fitted["harmonics"]:
         ladder = np.flatnonzero(curved & (owners == j))

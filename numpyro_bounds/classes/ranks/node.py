@@ -128,7 +128,7 @@ def make_node(question: Question, graph: Graph, guide: AutoGuide) -> Node:
     weights = graph.sample.weights
     noises = list(_noises(question, graph, guide))
     features = [Feature(0), *(feature for noise in noises for feature in noise.features())]
-    fixed = list(evidence.adjustment.covariates.T[structure.overlap.modifiers])
+    fixed = list(structure.overlap.modifiers.T)
     features += [Feature(MOST_DEGREE - 1, owner=EVERY_TREATMENT)] * len(fixed)
     sound = [noise for noise in noises if not noise.leak]
     with_fixed = []

@@ -10,10 +10,10 @@ from functools import cached_property
 
 import numpy as np
 
-from ..core.arrays import Array, gram, regress, side_by_side, solve_gram
-from ..core.sample import PILOT_ROWS
+from ..core.arrays import Array, gram, regress, residuals, side_by_side, solve_gram, standardise
+from ..core.sample import PILOT_ROWS, Sample
 from ..first_stage.instruments import Instruments
-from ..first_stage.score_tests import score_test
+from ..first_stage.score_tests import normal_scores, score_test, whitened
 from ..model.sites import Points
 from ..model.stage_error import Stage
 from .base import Fitted, ModelClass
@@ -25,11 +25,18 @@ from .question import Question
 
 # The class applies once a test at this level finds that the spread changes.
 SPREAD_LEVEL = 0.001
+# Over this share of the change must be left once the treatment is put on a normal scale.
+LEAST_CHANGE_LEFT = 0.3
 # A fitted variance is kept above this share of its mean, as a parabola can dip below zero.
 LEAST_VARIANCE = 0.1
 # With less of its variance left than this, the treatment is a function of the instruments.
 LEAST_RESIDUAL = 1e-3
 STEP = 1e-5
+
+
+def _size(residual: Array) -> Array:
+    """How far out a standardised residual is, capped so that outliers decide no test."""
+    return np.minimum(np.abs(residual), 3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +79,26 @@ class _Spread(UnitFeatures, Stage):
         if sample.weights @ self.instruments.residual[rows, 0] ** 2 < LEAST_RESIDUAL:
             return False
         _, residual, powers = self._parts(rows)
-        size = np.minimum(np.abs(residual), 3)[:, None]
-        return score_test(size, powers[:, 1:], powers[:, :1], sample) < SPREAD_LEVEL
+        tail = score_test(_size(residual)[:, None], powers[:, 1:], powers[:, :1], sample)
+        return tail < SPREAD_LEVEL and not self._merely_skewed(rows, sample)
+
+    def _merely_skewed(self, rows: Array, sample: Sample) -> bool:
+        """Whether the noise is skewed, and the spread is steady on the treatment's normal scale.
+
+        A wage or a price spreads out as it rises, though every unit responds alike.
+        """
+        _, residual, powers = self._parts(rows)
+        weights, usual = sample.weights, self.instruments.location[rows]
+        noise = residual / np.sqrt(np.maximum(powers @ self._variance, LEAST_VARIANCE))
+        if score_test(_size(noise)[:, None], noise[:, None], powers[:, :1], sample) >= SPREAD_LEVEL:
+            return False
+        scores = normal_scores(self.instruments.x[rows, 0] + usual[:, 0], weights)
+        rest = residuals(scores, side_by_side([powers, usual, usual**2], len(rows)), weights)
+        curves = whitened(powers[:, 1:], powers[:, :1], weights).T * weights
+        before, after = (
+            np.linalg.norm(curves @ _size(standardise(r, weights))) for r in (residual, rest)
+        )
+        return bool(after < LEAST_CHANGE_LEFT * before)
 
     @staticmethod
     def _features(index: Array, residual: Array, variance: Array) -> Array:

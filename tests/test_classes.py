@@ -168,3 +168,10 @@ def test_a_sign_that_the_instrument_contradicts_is_rejected_in_every_class(instr
     ):
         assert set(bound(study, assume=[nb.RelativeCurvature(2), wrong]).status) == {"rejected"}
     assert covers(bound(study, assume=[nb.RelativeCurvature(2), right], **SLOPE), study.slope) == 1
+
+
+def test_a_skewed_treatment_is_not_taken_for_a_random_slope():
+    z, u, v, e = normals(4, 5000)
+    x = np.exp(0.25 * z + 0.25 * u + 0.15 * v)
+    bounds = iv({"y": x + u + e, "x": x, "z": z}, **SLOPE)
+    assert list(bounds.by_model().model) == ["ranks", "additive"] and covers(bounds, 1) == 1

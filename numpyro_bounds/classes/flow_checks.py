@@ -7,7 +7,7 @@ from scipy.special import ndtr
 
 from ..core.arrays import Array, side_by_side, standardise
 from ..core.sample import PILOT_ROWS
-from ..first_stage.score_tests import dependence
+from ..first_stage.score_tests import dependence, probes
 from ..model.graph import Graph
 from .base import Check, Checks
 
@@ -22,13 +22,16 @@ def _noises(graph: Graph) -> Iterator[tuple[Array, Array]]:
     for name, noises in graph.units(rows, shares).noises.items():
         parents = [n for n in graph.sites[name].parents if graph.sites[n].role != "covariate"]
         given = standardise(graph.matrix(parents, rows)[:, :8], sample.weights)
-        yield from ((noise, given) for noise in noises.T)
+        yield noises.T, given
 
 
 def independence_check(graph: Graph) -> Checks:
     rows, sample = graph.sample.unmerged(PILOT_ROWS)
     controls = side_by_side([np.ones(len(rows)), graph.covariates(rows)], len(rows))
-    found = [dependence(noise, given, sample.weights, controls) for noise, given in _noises(graph)]
+    found = []
+    for noises, given in _noises(graph):
+        curves = probes(given, sample.weights, controls)
+        found += [dependence(noise, curves, sample.weights) for noise in noises]
     if not found:
         return
     size = min(sample.effective, 10 * sample.freedom)
@@ -55,7 +58,7 @@ def stretching(graph: Graph) -> list[bool]:
 
 def flow_checks(graph: Graph) -> Checks:
     sample, distance = graph.sample.unmerged(PILOT_ROWS)[1], 0.0
-    for noise, _ in _noises(graph):
+    for noise in (noise for noises, _ in _noises(graph) for noise in noises):
         order = np.argsort(noise)
         distance = max(
             distance, np.abs(np.cumsum(sample.weights[order]) - ndtr(noise[order])).max()

@@ -1,7 +1,7 @@
 """Forward selection of curved terms and products, for any weighted least-squares problem."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from ..bases import Basis, PolynomialBasis, SplineBasis
 from ..core.arrays import Array, gram, inverse_root, largest, level_count, row_sums
 from ..core.sample import Sample, leave_out
 from ..distributions.terms import Terms
+from .score_tests import probes
 
 # Each round tries only this many columns, and pairs, picked by a cheap score.
 MOST_TRIED = 6
@@ -37,6 +38,10 @@ class Candidates:
         self.curvable = self.curvable if only is None else np.intersect1d(self.curvable, only)
         self._curves: dict[tuple[int, bool], list[tuple[Basis, Array]]] = {}
         self._bins: Array = None
+
+    @cached_property
+    def probes(self) -> Array:
+        return probes(self.columns, self.sample.weights)
 
     def curves(self, column: int, again: bool = False) -> list[tuple[Basis, Array]]:
         """Each rung of the column's ladder, with its features beyond the linear ones.

@@ -80,9 +80,13 @@ class Dependence(NamedTuple):
         return float(chdtrc(len(shares) * max(self.freedom, 1), size * shares.sum()))
 
 
-def dependence(noise: Array, given: Array, weights: Array, controls: Array = None) -> Dependence:
-    """How a noise depends on the standardised columns ``given``, beyond the controls."""
-    features = side_by_side([legendre(column, 3) for column in given.T], len(noise))
-    controls = np.ones((len(noise), 1)) if controls is None else controls
-    features, shapes = whitened(features, controls, weights), legendre(noise, 4)
-    return Dependence((((shapes.T * weights) @ features) ** 2).sum(axis=1), features.shape[1])
+def probes(given: Array, weights: Array, controls: Array = None) -> Array:
+    """Orthonormal curves in the standardised columns ``given``, beyond the controls."""
+    curves = side_by_side([legendre(column, 3) for column in given.T], len(given))
+    return whitened(curves, np.ones((len(given), 1)) if controls is None else controls, weights)
+
+
+def dependence(noise: Array, curves: Array, weights: Array) -> Dependence:
+    """How a noise depends on the columns of which ``curves`` are the :func:`probes`."""
+    shares = (((legendre(noise, 4).T * weights) @ curves) ** 2).sum(axis=1)
+    return Dependence(shares, curves.shape[1])

@@ -22,8 +22,8 @@ SEARCH_ROWS = 4000
 ADEQUATE_LEVEL = 0.002
 # The shape may change with w once the χ² of 8 degrees of freedom for that is above this.
 CHANGING_SHAPE = 40
-# Products are searched for once the χ² of 1 degree of freedom for one is above this.
-INTERACTION = 9
+# A product is added once its χ² is above this, or somewhat more if there are many to try.
+INTERACTION = 7
 
 
 def _spline_through(u: Array, spread: float, sample: Sample, pieces: int) -> MonotoneSpline:
@@ -85,11 +85,10 @@ class Search:
         margin = self._additive(robust=False)
         if margin.deterministic:
             return margin
-        if self._interact(margin):
-            margin = self._maximise(self._grown(margin, 0))[0]
+        margin = self._with_products(margin)
         for _ in range(2 if self.ties is None else 0):
             shaped = self._with_shape(margin) if self._looks_abnormal(margin) else margin
-            found = dependence(self._noise(shaped), self.given, self.weights)
+            found = dependence(self._noise(shaped), self.candidates.probes, self.weights)
             if found.p_value(self.sample.effective) > ADEQUATE_LEVEL:
                 return shaped
             margin = self._with_scale(margin)
@@ -99,13 +98,16 @@ class Search:
         found_on_few = Search(self.x[rows], Candidates(self.given[rows], few), self.ties).best()
         return maximise(found_on_few, self.x, self.given, self.sample, steps=3)[0]
 
-    def _interact(self, margin: Margin) -> bool:
-        """Whether a product of two columns moves the noise, which no test of one at a time sees."""
-        if self.given.shape[1] < 2:
-            return False
+    def _with_products(self, margin: Margin) -> Margin:
+        """Add the products of columns that move the noise, which no test of one at a time sees."""
+        if (width := self.given.shape[1]) < 2:
+            return margin
         scores = self.weights * self._noise(margin)
         spread = gram(self.given**2, scores**2 / self.sample.counts) + 1e-300
-        return np.triu(((self.given.T * scores) @ self.given) ** 2 / spread, 1).max() > INTERACTION
+        evidence = np.triu(((self.given.T * scores) @ self.given) ** 2 / spread, 1)
+        pairs = np.argwhere(evidence > INTERACTION + 2 * np.log(width * (width - 1) / 2)).tolist()
+        terms = replace(self.linear, pairs=tuple((i, j) for i, j in pairs))
+        return self._additive(robust=False, terms=terms) if pairs else margin
 
     def _with_scale(self, margin: Margin) -> Margin:
         """The margin with a log scale that is linear in w, by regressing the log residuals."""
@@ -173,10 +175,10 @@ class Search:
     def _margin(self, terms: tuple[Terms, ...], *coefficients: Array) -> Margin:
         return Margin(self.center, self.scale, terms, coefficients, None, self.ties)
 
-    def _additive(self, robust: bool) -> Margin:
+    def _additive(self, robust: bool, terms: Terms | None = None) -> Margin:
         """Least squares, or least absolute deviations, which heavy tails do not lead astray."""
-        target = self.standardised
-        features = self.linear(self.given)
+        target, terms = self.standardised, terms or self.linear
+        features = terms(self.given)
         weights = self.weights
         residual = target - quantiles(target, 0.5, weights) if robust else target
         for _ in range(6 if robust else 1):
@@ -189,7 +191,7 @@ class Search:
         if robust:
             spread = 1.5 * quantiles(np.abs(residual), 0.5, self.weights) or spread
         log_scale = np.log([max(spread, 1e-6)])
-        return self._margin((self.linear, Terms(), Terms()), location, log_scale, np.zeros(1))
+        return self._margin((terms, Terms(), Terms()), location, log_scale, np.zeros(1))
 
     def _single_index(self) -> Margin:
         """x as a monotone function of a linear index plus normal noise."""

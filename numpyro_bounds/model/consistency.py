@@ -5,7 +5,7 @@ import numpy as np
 from ..core.arrays import standardise
 from ..core.checks import listed, suggest
 from ..core.sample import PILOT_ROWS
-from ..first_stage.score_tests import curves_in, dependence
+from ..first_stage.score_tests import curves_in, dependence, probes
 from .evidence import Evidence
 from .graph import Graph
 from .target import Target
@@ -29,7 +29,7 @@ def check_noises(evidence: Evidence) -> None:
     for name, instrument in ((name, z) for name in given for z in graph.named("instrument")):
         values = standardise(graph.matrix([instrument], rows)[:, :8], sample.weights)
         for noise in noises[name].T:
-            found = dependence(noise, values, sample.weights, controls)
+            found = dependence(noise, probes(values, sample.weights, controls), sample.weights)
             shifts = found.p_value(size, slice(1)) < LEVEL and found.shares[0] > NOTABLE_SHIFT**2
             if not shifts and (
                 found.p_value(size) > LEVEL or found.shares.sum() < NOTABLE_CHANGE**2

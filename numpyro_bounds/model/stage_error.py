@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import jax.numpy as jnp
@@ -152,13 +152,14 @@ class StageError(Stage):
     def _information(self) -> list[tuple[slice, Array]]:
         graph, found = self.graph, []
         rows, sample = graph.working if self.exact else graph.sample.thinned(most=PILOT_ROWS // 4)
+        scores = cache(lambda: self.scores(rows))
         for (name, column), (margin, block) in self._margins.items():
             if self._has_spline(margin):
                 given = graph.conditioners(name, Points(rows))[column]
                 objective = Objective(margin, graph.matrix([name], rows)[:, column], given, sample)
                 found.append((block, objective.derivatives(margin.parameters)[2]))
             else:
-                found.append((block, gram(self.scores(rows)[:, block], sample.weights)))
+                found.append((block, gram(scores()[:, block], sample.weights)))
         if self.written is not None:
             density = self.written.density(as_units(graph, Points(rows)))
             found.append((self.shared, information(density, self.written.best, sample.weights)))

@@ -53,6 +53,13 @@ def test_a_short_panel(options):
     assert covers(curve, study.truth(curve.at)) >= 0.9
 
 
+def test_two_periods_can_make_a_clustered_covariance_singular():
+    z, u, e = np.random.default_rng(151).normal(size=(3, 200))
+    unit, period = np.divmod(np.arange(200), 2)
+    data = {"z": z, "x": z + u, "y": z + e, "unit": unit, "period": period}
+    assert covers(iv(data, absorb=["unit", "period"], cluster="unit", **SLOPE), 1) == 1
+
+
 def test_unit_dummies_are_pointed_to_absorb_and_work_by_hand():
     data = pd.DataFrame(simulate("panel", 900).data)
     with pytest.raises(ValueError, match="pass it as `absorb`"):

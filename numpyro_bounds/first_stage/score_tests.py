@@ -38,7 +38,8 @@ def p_value(targets: Array, features: Array, sample: Sample) -> float:
         # A score test has no power with few clusters, as a strong effect inflates its variance.
         totals = Totals.of(sample, features * (target - features @ slopes)[:, None])
         covariance = totals.left_out(Totals.of(sample, features**2)).covariance()
-        own = slopes @ np.linalg.solve(covariance + 1e-18 * np.eye(count), slopes)
+        # It can be singular: in a panel of two periods, odd features cancel within each unit.
+        own = slopes @ solve_gram(covariance + 1e-18 * np.eye(count), slopes)
         freedom = max(sample.freedom + 1 - count, 1.0)
         tail = fdtrc(count, freedom, own * freedom / (count * sample.freedom))
         statistic += chdtri(count, max(tail, 1e-200))

@@ -2,7 +2,7 @@
 
     python benchmarks/default_coverage.py [random] [designs] [panels] [bands] [rejection]
 
-The constants were tuned on random studies 0 to 299. Every seed here is another.
+The constants were tuned on random studies 0 to 599. Every seed here is another.
 """
 
 import sys
@@ -17,9 +17,11 @@ import numpyro_bounds as nb
 from numpyro_bounds.datasets import FAMILIES, NAMES, PITFALLS, Dataset, random_study, simulate
 
 FIRST_SEED = 10_000
-STUDIES, BANDS, PANELS = 600, 300, 300
+STUDIES, PANELS = 600, 300
+# pynpiv holds matrices of rows by rows. At 10,000, each worker would need 3 GB and many seconds.
+NPIV_ROWS = 1_000
 # Samples of each design, at each size.
-SAMPLES = {1_000: 40, 20_000: 10, 200_000: 3}
+SAMPLES = {1_000: 100, 20_000: 20, 200_000: 5}
 TRUE_ASSUMPTIONS = [
     ("lin2", [nb.Increasing()]),
     ("lin1", [nb.Concave(), nb.Convex()]),
@@ -130,30 +132,24 @@ def panels(workers):
 
 
 def one_band(peer, seed):
+    """A band's score, with the study's size and whether its instrument is continuous."""
     study, assume = drawn(seed)
-    if peer and assume:
-        return None  # it needs a continuous instrument
+    rows = len(study.data["y"])
+    if peer and (assume or rows > NPIV_ROWS):
+        return None
     band = bound(study, assume=assume, simultaneous=True)
-    ends = (
-        peers.npiv_band(study.data, band.at) if peer == "npiv" else (band.ci_lower, band.ci_upper)
-    )
-    return len(study.data["y"]), *score(study, *ends, study.truth(band.at))
+    ends = peers.npiv_band(study.data, band.at) if peer else (band.ci_lower, band.ci_upper)
+    return rows, not assume, *score(study, *ends, study.truth(band.at))
 
 
 def bands(workers):
-    header("band", "studies", "rows", "whole curve held", "width")
-    cases = [("ours", None, BANDS), ("ours, beside it", "ours", 90), ("`pynpiv`", "npiv", 90)]
-    for name, peer, count in cases:
-        found = np.array([own for own in workers.map(partial(one_band, peer), seeds(count)) if own])
-        for rows in (1_000, 10_000):
-            _, covered, width = found[found[:, 0] == rows].T
-            row(
-                name,
-                len(width),
-                f"{rows:,}",
-                f"{np.mean(covered == 1):.0%}",
-                f"{np.median(width):.2f}",
-            )
+    header("band", "rows", "instrument", "studies", "whole curve held", "width")
+    for name, peer in (("ours", False), ("`pynpiv`", True)):
+        found = filter(None, workers.map(partial(one_band, peer), seeds(STUDIES), chunksize=10))
+        table = pd.DataFrame(found, columns=["rows", "continuous", "covered", "width"])
+        for (rows, continuous), own in table.groupby(["rows", "continuous"]):
+            kind, held = "continuous" if continuous else "two-valued", np.mean(own.covered == 1)
+            row(name, f"{rows:,}", kind, len(own), f"{held:.0%}", f"{own.width.median():.2f}")
 
 
 def rejection(workers):

@@ -92,3 +92,8 @@ if __name__ == "__main__":
         awkward = measure(sizes | {"awkward": True}, (peer, job), repeats)
         cells = theirs, own, own / theirs, target, awkward[1] / awkward[0]
         row(name, f"`{peer.__name__}`", *(f"{cell:.2g}" for cell in cells))
+    table = draw(0, **SMALL)
+    band = ours(simultaneous=True)(table)
+    widths = np.diff([(band.ci_lower, band.ci_upper), pynpiv(table)], axis=1)
+    own, theirs = np.median(widths, axis=(1, 2)) / table.y.std()
+    print(f"\nOur simultaneous band is {own:.2f} wide, and pynpiv's {theirs:.2f}.")

@@ -14,6 +14,7 @@ from helpers import (
     clean,
     covers,
     iv,
+    normals,
     quietly,
     simulate,
 )

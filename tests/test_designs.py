@@ -23,6 +23,7 @@ from helpers import (
     width,
 )
 from linearmodels.iv import IV2SLS
+from scipy.special import ndtr
 
 import numpyro_bounds as nb
 
@@ -58,6 +59,28 @@ def test_two_periods_can_make_a_clustered_covariance_singular():
     unit, period = np.divmod(np.arange(200), 2)
     data = {"z": z, "x": z + u, "y": z + e, "unit": unit, "period": period}
     assert covers(iv(data, absorb=["unit", "period"], cluster="unit", **SLOPE), 1) == 1
+
+
+def rising_panel(size, seed, strength):
+    """A two-valued instrument, four rows a unit, and an index that rises by 0.5 with x."""
+    rng, unit = np.random.default_rng(seed), np.arange(size) // 4
+    z, u, e, _, v = rng.normal(size=(5, size))
+    own, z = rng.normal(size=size // 4)[unit], 1.0 * (z > 0)
+    x = strength * z + u + own + 0.5 * v
+    return {"z": z, "x": x, "y": 0.5 * x - u + e + own, "unit": unit}
+
+
+@pytest.mark.parametrize(
+    ("size", "seed", "strength", "binary"),
+    [(3000, 3, 1.5, False), (3000, 0, 0, True), (200, 0, 1.5, True)],
+)
+def test_a_true_shape_on_a_curve_that_the_data_cannot_fix(size, seed, strength, binary):
+    data = rising_panel(size, seed, strength)
+    data["y"] = data["y"] > 0 if binary else data["y"]
+    with quietly():
+        bounds = iv(data, absorb="unit", cluster="unit", assume=[nb.Increasing()])
+    assert set(bounds.by_model().status) <= {"optimal", "unbounded"}
+    assert covers(bounds, ndtr(0.5 * bounds.at / 3**0.5) if binary else 0.5 * bounds.at) == 1
 
 
 def test_unit_dummies_are_pointed_to_absorb_and_work_by_hand():

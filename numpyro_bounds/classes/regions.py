@@ -1,5 +1,7 @@
 """From a program to its feasible region: adding the assumptions, and testing them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ..assumptions import Handles
@@ -44,7 +46,12 @@ def rejection(program: Program, distance: float, tolerated: float) -> NoBounds:
 def closest_fit(question: Question, program: Program, tolerated: float) -> tuple[float, Array]:
     """The least misfit that obeys the assumptions, and where it is. Raises if that is too large."""
     distance, anchor = least_misfit(program)
-    refutable = not all(question.obeys(limit.source) for limit in program.limits)
-    if anchor is None or (refutable and distance > tolerated):
+    if anchor is not None and distance > tolerated:
+        # The misfit that a range needs, when every outcome is in it, is the basis's own.
+        obeyed = [k for k in program.limits if question.obeys(k.source)]
+        if len(obeyed) == len(program.limits):
+            return distance, anchor
+        tolerated += least_misfit(replace(program, limits=obeyed))[0] if obeyed else 0.0
+    if anchor is None or distance > tolerated:
         raise rejection(program, distance, tolerated)
     return distance, anchor

@@ -9,6 +9,9 @@ import scipy.sparse
 from ..core.arrays import Array
 from .program import Limit
 
+# Where an objective of unit length grows without limit, the solver often stalls beyond this.
+BOUNDLESS = 1e5
+
 
 class Answer(NamedTuple):
     """The maximiser, and the slope of the maximum in each limit's bound; or why there is none."""
@@ -130,7 +133,8 @@ def read_answer(result: Any, limits: list[Limit], cones: frozenset[int] = frozen
     if result.status != clarabel.SolverStatus.Solved and not proved:
         if "PrimalInfeasible" in str(result.status):
             return Answer(None, [], "infeasible")
-        return Answer(None, [], "unbounded" if "DualInfeasible" in str(result.status) else "failed")
+        endless = "DualInfeasible" in str(result.status) or -result.obj_val > BOUNDLESS
+        return Answer(None, [], "unbounded" if endless else "failed")
     duals, multipliers, start = [], np.array(result.z), 0
     for position, limit in enumerate(limits):
         start += _is_cone(limit) or position in cones

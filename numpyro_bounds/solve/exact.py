@@ -133,7 +133,7 @@ def feasible_region(program: Program, slack: float, distance: float, anchor: Arr
         if point is not None:
             anchor, rms, each = point, farthest + slack, farthest + slack
     limits = _fit_limits(program, rms, each)
-    if slack == 0:
+    if slack < TOLERANCE:
         # The set has no interior, so state it as an equality: the closest fit is unique.
         limits[0] = replace(limits[0], bound=program.misfit @ anchor, radius=0.0)
     return Region(limits + program.limits, anchor, distance)
@@ -162,10 +162,8 @@ def _grows(program: Program, aims: Array, wanted: Array, blocks: int) -> Array:
             limits.append(Limit("equal" if is_flat else "below", part, np.zeros(len(rows))))
     maximise, found = Maximiser(limits, columns, box=1.0), np.zeros(len(aims), bool)
     for i in np.flatnonzero(undecided):
-        # One ray serves many aims.
-        if not found[i]:
-            if (ray := maximise(aims[i, :columns]).point) is None:
-                raise SolverFailure("The linear solver could not tell whether a bound is finite.")
+        # One ray serves many aims. Where the linear solver fails, the cone solver will decide.
+        if not found[i] and (ray := maximise(aims[i, :columns]).point) is not None:
             found |= undecided & (aims[:, :columns] @ ray > 10 * TOLERANCE * lengths)
     return found
 
@@ -225,12 +223,15 @@ def solve_exactly(
         limits = _centered(region, step)
         flat = sum(row_norms(k.matrix.T) for k in limits if k.kind == "ball")
         lazily = _Lazily(limits, lambda some, aim: Maximiser(some, size)(aim))
-        maximise = Maximiser(limits, size)
+        maximise, searched = Maximiser(limits, size), False
         for i in progress(np.flatnonzero(pending)):
+            if is_open[i]:
+                continue
             if _is_dense(program) and np.all(flat > 0):
-                found, slopes, _ = lazily(aims[i], (guesses[i] - region.anchor) / step)
+                found, slopes, ending = lazily(aims[i], (guesses[i] - region.anchor) / step)
             else:
-                found, slopes, _ = maximise(aims[i])
+                found, slopes, ending = maximise(aims[i])
+            is_open[i] = ending == "unbounded"
             if found is not None:
                 points[i] += step * found
                 for limit, slope in zip(limits, slopes, strict=True):
@@ -238,7 +239,10 @@ def solve_exactly(
                         duals[limit.name][i] = slope
             reach = 1 + min(np.abs(points[i]).max(), 100)
             solved[i] = found is not None and region.excess(points[i]) < 10 * TOLERANCE * reach
-        is_open |= _grows(program, aims, pending & ~solved, program.blocks)
+            pending[i] = not solved[i] and not is_open[i]
+            if not solved[i] and not searched:
+                is_open |= _grows(program, aims, pending, program.blocks)
+                searched = True
 
     excess = region.excess(points[solved & ~is_open])
     points, is_open = points.reshape(2, count, size), is_open.reshape(2, count)

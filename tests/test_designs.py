@@ -235,10 +235,11 @@ def test_judges_extrapolate_only_under_a_named_guide_and_never_do_worse_than_non
         assert 0.93 < width(iv(study.data | {"z": shuffled}, **EFFECT))[0] <= 1 + 1e-6
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_fifteen_clusters_with_a_strong_instrument(seed):
-    bounds = bound(simulate("few-clusters", 3000, seed=seed), **EFFECT)
-    assert covers(bounds, 1) == 1 and ci_width(bounds) < 3
+def test_fifteen_clusters_with_a_strong_instrument():
+    found = [bound(simulate("few-clusters", 3000, seed=seed), **EFFECT) for seed in range(9)]
+    widths = [ci_width(bounds) for bounds in found]
+    assert all(covers(bounds, 1) == 1 for bounds in found)
+    assert np.isfinite(widths).all() and np.median(widths) < 1.2
 
 
 def one_sided(size=5000):

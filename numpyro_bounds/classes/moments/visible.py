@@ -24,7 +24,7 @@ from ...core.arrays import (
     solve_gram,
     standardise,
 )
-from ...core.sample import PILOT_ROWS
+from ...core.sample import PILOT_ROWS, Totals
 from ...first_stage.score_tests import whitened
 from ...model.sites import Points
 from ...model.structure import Structure
@@ -32,7 +32,7 @@ from .ridge import Ridges
 
 # Any curve may have a parabola of this many standard deviations of the outcome, or this share of
 # its standardised slope, however straight the data look.
-LEAST_PARABOLA, SLOPE_SHARE = 0.06, 0.3
+LEAST_PARABOLA, SLOPE_SHARE = 0.06, 0.2
 # No harmonic's limit is less than this share of the one before. A parabola larger than the
 # outcome's whole spread is mostly cancelled by confounding, and so may the rest be: the share then
 # grows with it, up to the second of these.
@@ -195,7 +195,10 @@ class _Regressions:
         if root.shape[1] == len(low):
             pull = fitted @ (root @ root.T)
             found = (weights * y) @ pull
-            variance = (sample.unit_totals(pull * (y - psi @ found)[:, None]) ** 2).sum(axis=0)
+            totals = Totals.of(sample, pull * (y - psi @ found)[:, None])
+            if sample.groupings:
+                totals = totals.left_out(Totals.of(sample, pull**2))
+            variance = totals.variances()
             sizes[low] = np.abs(found) - variance / np.maximum(np.abs(found), 1e-300)
         return np.maximum(sizes, 0) * (self.degrees == 2)
 

@@ -171,6 +171,13 @@ def test_a_sign_that_the_instrument_contradicts_is_rejected_in_every_class(instr
     assert covers(bound(study, assume=[nb.RelativeCurvature(2), right], **SLOPE), study.slope) == 1
 
 
+@pytest.mark.parametrize("seed", [4, 10])
+def test_a_power_law_in_a_large_sample(seed):
+    study = simulate("power-law", 200_000, seed=seed)
+    bounds = bound(study)
+    assert covers(bounds, study.truth(bounds.at)) >= 0.9
+
+
 def test_a_skewed_treatment_is_not_taken_for_a_random_slope():
     z, u, v, e = normals(4, 5000)
     x = np.exp(0.25 * z + 0.25 * u + 0.15 * v)

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from ..core.arrays import Array, evenly, gram, location_scale, quantiles, regress, standardise
-from ..core.sample import Sample
+from ..core.sample import PILOT_ROWS, Sample
 from ..distributions.margin import Margin, Ties, within
 from ..distributions.spline import MonotoneSpline
 from ..distributions.terms import Terms
@@ -58,9 +58,12 @@ class Search:
         levels = np.inf if self.ties is None else len(np.unique(x))
         self.pieces = int(min(max(2 * self.sample.draws**0.22, 4), 28, levels - 2))
 
-    def best(self) -> Margin:
-        """The best margin of one shape, unless the shape clearly changes with w."""
-        margin = self._steady()
+    def best(self, thorough: bool = False) -> Margin:
+        """The best margin of one shape, unless the shape clearly changes with w.
+
+        A ``thorough`` search races the shapes on every row.
+        """
+        margin = self._steady(thorough)
         if self.pieces < 3 or margin.deterministic or not self.given.shape[1]:
             return margin
         shapes, indices = legendre(self._noise(margin), 8), []
@@ -95,7 +98,9 @@ class Search:
         rows, few = self.sample.thinned(most=SEARCH_ROWS)
         if few is self.sample:
             return self.best()
-        found_on_few = Search(self.x[rows], Candidates(self.given[rows], few), self.ties).best()
+        search = Search(self.x[rows], Candidates(self.given[rows], few), self.ties)
+        # A large sample's bounds are sharp enough to show a near miss.
+        found_on_few = search.best(thorough=len(self.x) >= PILOT_ROWS)
         return maximise(found_on_few, self.x, self.given, self.sample, steps=3)[0]
 
     def _with_products(self, margin: Margin) -> Margin:
@@ -122,11 +127,11 @@ class Search:
         log_scale[: len(margin.coefficients[1])] += margin.coefficients[1]
         return self._margin((margin.terms[0], self.linear, Terms()), location, log_scale, shift)
 
-    def _steady(self) -> Margin:
+    def _steady(self, thorough: bool) -> Margin:
         """A normal if that fits, and otherwise the best of the ways to give the noise a shape."""
         if (start := self._additive(robust=False)).deterministic:
             return start
-        if len(self.x) <= 1.5 * RACE_ROWS or self.pieces < 1:
+        if thorough or len(self.x) <= 1.5 * RACE_ROWS or self.pieces < 1:
             return self._race(start, thorough=True)
         plain, shaped = self._maximise(start)[0], []
         if self._looks_abnormal(plain):

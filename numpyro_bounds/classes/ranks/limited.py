@@ -29,16 +29,20 @@ VARIATION, LEVEL_BEND, SLOPE_BEND = 0.4, 0.8, 0.35
 MOST_OWN_DEGREE, MOST_CROSS_DEGREE = 4, (3, 2)
 # A free guide's products may have this many degrees more.
 FREE_DEGREES = 3
+# With this many rows, the products left out would bias the fit by more than its standard error. So
+# any guide's may have this many degrees more. With two, `own-peak` was missed.
+MANY_ROWS, MANY_ROWS_DEGREES = 50_000, 1
 
 
-def _amplitudes(visible: Visible, features: list[Feature], free_guide: bool) -> Array:
+def _amplitudes(visible: Visible, features: list[Feature], free_guide: bool, rows: int) -> Array:
     """For each ψ and φ: the amplitude of their product, or NaN if it is left out."""
     width, degrees = visible.owners.max() + 1, visible.degrees
     table = np.tile(VARIATION * visible.amplitudes[:, None], len(features))
     table[:, 0] = visible.amplitudes
     for column, feature in zip(table.T[1:], features[1:], strict=True):
         parabola = visible.parabola(feature.owner)
-        most: Array = MOST_DEGREE + FREE_DEGREES * free_guide
+        finer = rows >= MANY_ROWS and feature.degree < MOST_DEGREE - 1
+        most: Array = MOST_DEGREE + max(FREE_DEGREES * free_guide, MANY_ROWS_DEGREES * finer)
         if width > 1 and feature.owner != EVERY_TREATMENT:
             own = (visible.owners == feature.owner) & (feature.owner != NO_TREATMENT)
             most = np.where(own, MOST_OWN_DEGREE, MOST_CROSS_DEGREE[int(width > 3)])
@@ -71,7 +75,7 @@ class _Limited(Limited):
 def fit_limited(question: Question, guide: AutoGuide) -> Limited:
     structure, graph = question.structure, with_brief_flows(question.structure)
     visible, node = visible_curvature(structure), make_node(question, graph, guide)
-    table = _amplitudes(visible, node.features, guide.nodewise)
+    table = _amplitudes(visible, node.features, guide.nodewise, len(graph.y))
     first, second = np.nonzero(~np.isnan(table))
     pairs = first, second
     terms = Terms(tuple(range(graph.covariates(slice(1)).size)))

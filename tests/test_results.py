@@ -207,8 +207,10 @@ def test_diagnostics_flag_what_is_wrong():
     ).diagnostics()
     assert not checks["ranks"].ok
     z, w, c, e = normals(4, 10_000)
+    # The noise has two modes in the middle of the instrument's range, and one at its ends.
+    x = z + np.where(np.abs(z) < 0.7, np.sign(c) + 0.1 * c, c)
     with pytest.warns(nb.BoundsWarning, match="The flow does not fit"):
-        assert not bound(simulate("heap-at-zero", 20_000)).diagnostics()["noise_independence"].ok
+        assert not iv({"y": x + c + e, "x": x, "z": z}).diagnostics()["noise_independence"].ok
     with pytest.warns(nb.BoundsWarning, match="instruments disagree.*DirectEffect"):
         iv({"y": 2 * z + c + e, "x": z + w + c, "z": z, "w": w}, instrument=["z", "w"])
     with pytest.warns(nb.BoundsWarning, match="The curve does not fit"):

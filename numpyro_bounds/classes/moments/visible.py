@@ -200,7 +200,7 @@ class _Regressions:
                 totals = totals.left_out(Totals.of(sample, pull**2))
             variance = totals.variances()
             sizes[low] = np.abs(found) - variance / np.maximum(np.abs(found), 1e-300)
-        return np.maximum(sizes, 0) * (self.degrees == 2)
+        return np.fmax(sizes, 0) * (self.degrees == 2)
 
     def of_logarithm(self, treatment: int, ladder: Array) -> Array:
         """What an unskewed scale adds to some harmonics of a line, and of a parabola."""

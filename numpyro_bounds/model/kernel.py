@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 from ..core.arrays import Array
 
 # Rows go through in blocks of one size, so that their number never causes a compilation.
-BLOCK_ROWS, BLOCK_CELLS = 2048, 1 << 19
+BLOCK_ROWS, BLOCK_CELLS = 1024, 1 << 19
 
 
 @dataclass(frozen=True)

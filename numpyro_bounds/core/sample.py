@@ -169,6 +169,12 @@ class Totals:
         return cls([sample.unit_totals(influence, rows, way) for way in range(count)])
 
     @classmethod
+    def corrected(cls, sample: Sample, influence: Array, pulls: Array) -> "Totals":
+        """With any clusters :meth:`left_out`, for estimates with these slopes in the outcomes."""
+        totals = cls.of(sample, influence)
+        return totals.left_out(cls.of(sample, pulls**2)) if sample.groupings else totals
+
+    @classmethod
     def summed(cls, parts: list["Totals"]) -> "Totals":
         """The clusters' totals over several chunks of rows."""
         return cls([sum(ways[1:], ways[0]) for ways in zip(*(p.ways for p in parts), strict=True)])

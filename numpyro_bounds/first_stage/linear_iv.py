@@ -45,9 +45,7 @@ class LinearIV:
         errors = side_by_side([y[rows] - x[rows] @ slopes, own], len(rows))
         errors *= np.sqrt(leave_out(1.0, adjustment.leverage(rows)))[:, None]
         scores = side_by_side([pull * errors[:, :1], pull * errors[:, 1:]], len(rows))
-        totals = Totals.of(sample, scores)
-        if sample.groupings:
-            totals = totals.left_out(Totals.of(sample, np.tile(pull**2, 2)))
+        totals = Totals.corrected(sample, scores, np.tile(pull, 2))
         covariance, first = totals.covariance() * share, np.arange(width)
         variances = covariance[[first, first, first + width], [first, first + width, first + width]]
         plain = variances[0].copy()

@@ -36,8 +36,8 @@ def p_value(targets: Array, features: Array, sample: Sample) -> float:
             statistic += slopes @ solve_gram(totals.T @ totals, slopes)
             continue
         # A score test has no power with few clusters, as a strong effect inflates its variance.
-        totals = Totals.of(sample, features * (target - features @ slopes)[:, None])
-        covariance = totals.left_out(Totals.of(sample, features**2)).covariance()
+        scores = features * (target - features @ slopes)[:, None]
+        covariance = Totals.corrected(sample, scores, features).covariance()
         # It can be singular: in a panel of two periods, odd features cancel within each unit.
         own = slopes @ solve_gram(covariance + 1e-18 * np.eye(count), slopes)
         freedom = max(sample.freedom + 1 - count, 1.0)

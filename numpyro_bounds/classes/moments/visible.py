@@ -195,10 +195,8 @@ class _Regressions:
         if root.shape[1] == len(low):
             pull = fitted @ (root @ root.T)
             found = (weights * y) @ pull
-            totals = Totals.of(sample, pull * (y - psi @ found)[:, None])
-            if sample.groupings:
-                totals = totals.left_out(Totals.of(sample, pull**2))
-            variance = totals.variances()
+            scores = pull * (y - psi @ found)[:, None]
+            variance = Totals.corrected(sample, scores, pull).variances()
             sizes[low] = np.abs(found) - variance / np.maximum(np.abs(found), 1e-300)
         return np.fmax(sizes, 0) * (self.degrees == 2)
 

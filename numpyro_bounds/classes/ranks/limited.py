@@ -30,7 +30,7 @@ MOST_OWN_DEGREE, MOST_CROSS_DEGREE = 4, (3, 2)
 # A free guide's products may have this many degrees more.
 FREE_DEGREES = 3
 # With this many rows, the products left out would bias the fit by more than its standard error. So
-# any guide's may have this many degrees more. With two, `own-peak` was missed.
+# the other guides' may have this many degrees more. Two would lose coverage on `own-peak`.
 MANY_ROWS, MANY_ROWS_DEGREES = 50_000, 1
 
 

@@ -42,7 +42,7 @@ MOST_CONTROLS = 40
 MOST_STEPS = 40
 # The class is for outcomes that such a curve describes. A hump is not one: there the curves that
 # it leaves out explain, beyond chance, over this share of what it does itself.
-MOST_LEFT_OUT = 0.25
+MOST_LEFT_OUT = 0.05
 
 
 def _probit(index: Array) -> tuple[Array, Array]:

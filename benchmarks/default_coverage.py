@@ -2,7 +2,7 @@
 
     python benchmarks/default_coverage.py [random] [designs] [panels] [bands] [rejection]
 
-The constants were tuned on random studies 0 to 599. Every seed here is another.
+The constants were tuned on random studies 0 to 1,499. Every seed here is another.
 """
 
 import sys
@@ -17,7 +17,7 @@ import numpyro_bounds as nb
 from numpyro_bounds.datasets import FAMILIES, NAMES, PITFALLS, Dataset, random_study, simulate
 
 FIRST_SEED = 10_000
-STUDIES, PANELS = 600, 300
+STUDIES, BANDS, PANELS = 2000, 600, 300
 # pynpiv holds matrices of rows by rows. At 10,000, each worker would need 3 GB and many seconds.
 NPIV_ROWS = 1_000
 # Samples of each design, at each size.
@@ -145,7 +145,7 @@ def one_band(peer, seed):
 def bands(workers):
     header("band", "rows", "instrument", "studies", "whole curve held", "width")
     for name, peer in (("ours", False), ("`pynpiv`", True)):
-        found = filter(None, workers.map(partial(one_band, peer), seeds(STUDIES), chunksize=10))
+        found = filter(None, workers.map(partial(one_band, peer), seeds(BANDS), chunksize=10))
         table = pd.DataFrame(found, columns=["rows", "continuous", "covered", "width"])
         for (rows, continuous), own in table.groupby(["rows", "continuous"]):
             kind, held = "continuous" if continuous else "two-valued", np.mean(own.covered == 1)

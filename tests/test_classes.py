@@ -21,7 +21,6 @@ from helpers import (
 from scipy.special import ndtr
 
 import numpyro_bounds as nb
-from numpyro_bounds.classes.moments.visible import visible_curvature
 
 CURVES = nb.datasets.PITFALLS[: nb.datasets.PITFALLS.index("genotypes")]
 
@@ -102,10 +101,14 @@ def test_the_random_slope_class_is_garens():
     assert table.ci_lower["additive"] > 1.3
 
 
-@pytest.mark.parametrize("name", ["quad2", "kinked", "curved"])
-def test_at_a_ratio_of_one_the_limit_holds_the_visible_curves(name):
-    visible = visible_curvature(bound(simulate(name)).snapshot.question.structure)
-    assert 0.5 < np.linalg.norm(visible.shown / visible.amplitudes, axis=1).max() <= 1
+def test_a_floor_and_a_ceiling_are_no_random_slope():
+    shares = []
+    for seed in range(6):
+        study = nb.datasets.simulate("five-levels", 50_000, seed=seed)
+        bounds = bound(study)
+        assert set(bounds.by_model().model) == {"ranks", "additive"}
+        shares.append(covers(bounds, study.truth(bounds.at)))
+    assert np.mean(shares) >= 0.9
 
 
 def test_no_curvature_is_two_stage_least_squares_and_no_limit_is_wider():

@@ -35,6 +35,7 @@ from helpers import (
 )
 
 import numpyro_bounds as nb
+from numpyro_bounds.classes.influence import Influence, Tally
 from numpyro_bounds.core.sample import Totals
 
 
@@ -124,7 +125,10 @@ def test_a_solver_that_stops_early_has_not_converged(monkeypatch):
 
 
 def test_a_standard_error_that_is_nan_is_no_margin_of_zero(monkeypatch):
-    monkeypatch.setattr(Totals, "variances", lambda self: np.nan * self.ways[0][0])
+    def unknown(tally, bias=0.0):
+        return Influence(Totals([np.nan * way for way in tally.totals().ways]), bias)
+
+    monkeypatch.setattr(Tally, "influence", unknown)
     with pytest.warns(nb.BoundsWarning, match="standard error could not be computed"):
         bounds = iv(clean(), at=GRID)
     assert np.isnan(bounds.ci_lower).all() and np.isfinite(bounds.lower).all()

@@ -69,7 +69,7 @@ class Additive(ModelClass):
             if limited:
                 visible = visible_curvature(structure)
                 equations = _instrumented(question, instruments, visible.transform, True)
-                return _Limited(Fit.of(equations), visible.amplitudes, question)
+                return _Limited(Fit.of(equations), visible.limit, question)
             rows, sample = graph.working
             features = TreatmentFeatures.of(
                 graph.features(Points(rows)), graph.matrix(graph.causes, rows), sample.weights

@@ -79,7 +79,10 @@ class _Spread(UnitFeatures, Stage):
         if sample.weights @ self.instruments.residual[rows, 0] ** 2 < LEAST_RESIDUAL:
             return False
         _, residual, powers = self._parts(rows)
-        tail = score_test(_size(residual)[:, None], powers[:, 1:], powers[:, :1], sample)
+        # The parabola's coefficient is the slopes' variance. A negative one comes from something
+        # else, such as a treatment's floor and ceiling.
+        curves = powers[:, 1 : 2 + (self._variance[2] > 0)]
+        tail = score_test(_size(residual)[:, None], curves, powers[:, :1], sample)
         return tail < SPREAD_LEVEL and not self._merely_skewed(rows, sample)
 
     def _merely_skewed(self, rows: Array, sample: Sample) -> bool:
@@ -172,6 +175,6 @@ class RandomSlope(ModelClass):
                 True,
                 spread.instruments,
             )
-            return Limited(Fit.of(equations), visible.amplitudes[first], question)
+            return Limited(Fit.of(equations), visible.limit.take(first), question)
 
         return question.evidence.once(self.name, fit)

@@ -14,8 +14,8 @@ PRIORS = np.logspace(-3, 4, 71)
 class Ridges:
     """Directions, the columns of ``turn``, in which the Gram matrix and the penalty are diagonal.
 
-    The penalty is Σ (coefficient / amplitude)². Along the first ``free`` directions it is zero, and
-    the Gram matrix one. Along the others it is one, and the Gram matrix is ``seen``.
+    Along the first ``free`` directions the penalty is zero, and the Gram matrix one. Along the
+    others it is one, and the Gram matrix is ``seen``.
     """
 
     turn: Array
@@ -24,13 +24,9 @@ class Ridges:
     moment: Array
 
     @classmethod
-    def of(cls, gram: Array, moment: Array, amplitudes: Array) -> "Ridges":
-        """An infinite amplitude leaves a coefficient free, and zero leaves it out."""
-        is_free = np.isinf(amplitudes)
-        is_limited = np.isfinite(amplitudes) & (amplitudes > 0)
-        identity = np.eye(len(gram))
-        free = identity[:, is_free] @ inverse_root(gram[np.ix_(is_free, is_free)], 1e-9)
-        limited = identity[:, is_limited] * amplitudes[is_limited]
+    def of(cls, gram: Array, moment: Array, is_free: Array, limited: Array) -> "Ridges":
+        """The penalty is the squared length of the combination of the ``limited`` columns."""
+        free = np.eye(len(gram))[:, is_free] @ inverse_root(gram[np.ix_(is_free, is_free)], 1e-9)
         limited = limited - free @ (free.T @ gram @ limited)
         seen, vectors = np.linalg.eigh(limited.T @ gram @ limited)
         turn = np.hstack([free, limited @ vectors])

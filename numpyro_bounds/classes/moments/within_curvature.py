@@ -30,6 +30,7 @@ from .handles import CoefficientHandles
 from .linearise import Linearisation
 from .population import RowPopulation
 from .ridge import Ridges
+from .visible import Ellipsoid
 
 LOG_RIDGES = np.linspace(-19, 9, 41)
 # The ridge is chosen by a covariance from this many rows, as a rough one chooses nearly as well.
@@ -43,14 +44,14 @@ ROOM, LINE_LEVEL = 0.5, 0.001
 
 @dataclass(frozen=True, eq=False)
 class Limited(Fitted):
-    """A fit whose coefficients lie within a multiple of their ``amplitudes``.
+    """A fit whose coefficients lie within a multiple of the ``limit``.
 
     With ``widens``, the limit is a multiple of what the fit itself needs if that is more. ``leaks``
     has the Gram matrix of each leak, on coefficients that are left out of the fit.
     """
 
     fit: Fit
-    amplitudes: Array
+    limit: Ellipsoid
     question: Question
     widens: bool = False
     leaks: Mapping[str, Array] = field(default_factory=dict)
@@ -58,7 +59,8 @@ class Limited(Fitted):
     @cached_property
     def ridges(self) -> Ridges:
         fit = self.fit
-        return Ridges.of(fit.gram, fit.moment, np.where(fit.distinct, self.amplitudes, 0.0))
+        limit = self.limit._replace(amplitudes=np.where(fit.distinct, self.limit.amplitudes, 0.0))
+        return Ridges.of(fit.gram, fit.moment, np.isinf(limit.amplitudes), limit.axes())
 
     def _likeliest(self, most_rows: float) -> float:
         size = min(self.fit.graph.sample.counting_copies.effective, most_rows)
@@ -84,7 +86,7 @@ class Limited(Fitted):
 
     @cached_property
     def needed(self) -> float:
-        """How much the fit itself bends, if that is more than the amplitudes allow.
+        """How much the fit itself bends, if that is more than the limit allows.
 
         It is judged as if from a limited sample. A huge one would count the basis's own small
         errors as bends.
@@ -145,7 +147,11 @@ class WithinCurvature(Posed):
         departures = self._ridges[:, None] * weights * (np.arange(aims.shape[1]) >= free)
         ball = np.eye(aims.shape[1])[free:]
         program = Program(departures, offset + weights @ ridges.moment, ball, np.zeros(len(ball)))
-        program = program.widened(self.slack * self._reach_of_slack())
+        # Harmonics beyond the basis share the limit with the rest, and no fit can remove them.
+        within = radius * np.linalg.norm(departures, axis=1)
+        beyond = np.linalg.norm(self._linear * limited.limit.unresolved, axis=1)
+        self._unresolved = np.hypot(within, question.curvature.ratio * beyond) - within
+        program = program.widened(self._unresolved + self.slack * self._reach_of_slack())
 
         gaps = self._linear - self._pulls.T @ fit.gram
         origin = ridges.turn[:, :free] @ ridges.moment[:free]
@@ -167,7 +173,7 @@ class WithinCurvature(Posed):
             if anchor is not None and distance < ROOM * radius:
                 program, region = shaped, feasible_region(shaped, radius, 0.0, anchor)
         # The free coefficients must be identified, or the estimate is of something else.
-        lost = np.linalg.norm(gaps[:, np.isinf(limited.amplitudes)], axis=1)
+        lost = np.linalg.norm(gaps[:, np.isinf(limited.limit.amplitudes)], axis=1)
         self.task = Task(
             program,
             region,
@@ -226,7 +232,8 @@ class WithinCurvature(Posed):
         most = variance_rows(len(self._ridges))
         tally = self._limited.linearisation.tally(self._pulls[:, points], target, most=most)
         with np.errstate(invalid="ignore"):
-            half = np.diff(solution.values, axis=0)[0] / 2 - self.task.program.allowance
+            stated = self.task.program.allowance - self._unresolved
+            half = np.diff(solution.values, axis=0)[0] / 2 - stated
         return tally.influence(bias=np.nan_to_num(half[points], posinf=0.0))
 
     def population(self, solution: Solution, side: int, point: int) -> Population:

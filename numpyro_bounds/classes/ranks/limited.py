@@ -14,7 +14,7 @@ from ..base import Checks
 from ..flow_checks import flow_checks, independence_check
 from ..moments.equations import Anchored, Equations
 from ..moments.fit import Fit
-from ..moments.visible import Visible, visible_curvature
+from ..moments.visible import Ellipsoid, Visible, visible_curvature
 from ..moments.within_curvature import Limited
 from ..question import Question
 from .node import EVERY_TREATMENT, MOST_DEGREE, NO_TREATMENT, Feature, make_node
@@ -23,7 +23,10 @@ from .second_moment import SecondMoment
 
 # Beside the mean curve's amplitudes: how much units' curves may differ from it, and how much their
 # levels and slopes may bend in the noise.
-VARIATION, LEVEL_BEND, SLOPE_BEND = 0.4, 0.8, 0.35
+VARIATION, LEVEL_BEND, SLOPE_BEND = 0.3, 0.8, 0.35
+# A parabola that only the instrument shows is cancelled by the confounding, which in this class
+# must then bend as well. So what it has beyond the regressions' counts this many times.
+HIDDEN_WEIGHT = 2.0
 # With several treatments, a product's degree may be this with a treatment's own noise. With
 # another's it may be the second for up to three treatments, and else the third.
 MOST_OWN_DEGREE, MOST_CROSS_DEGREE = 4, (3, 2)
@@ -37,8 +40,8 @@ MANY_ROWS, MANY_ROWS_DEGREES = 50_000, 1
 def _amplitudes(visible: Visible, features: list[Feature], free_guide: bool, rows: int) -> Array:
     """For each ψ and φ: the amplitude of their product, or NaN if it is left out."""
     width, degrees = visible.owners.max() + 1, visible.degrees
-    table = np.tile(VARIATION * visible.amplitudes[:, None], len(features))
-    table[:, 0] = visible.amplitudes
+    table = np.tile(VARIATION * visible.limit.amplitudes[:, None], len(features))
+    table[:, 0] = visible.limit.amplitudes
     for column, feature in zip(table.T[1:], features[1:], strict=True):
         parabola = visible.parabola(feature.owner)
         finer = rows >= MANY_ROWS and feature.degree < MOST_DEGREE - 1
@@ -53,6 +56,14 @@ def _amplitudes(visible: Visible, features: list[Feature], free_guide: bool, row
             # The leak's coefficients are left out of the fit, and limited by the leak alone.
             column[:] = np.where(degrees + feature.degree <= 3 + (width == 1), 0.0, np.nan)
     return table
+
+
+def _on_products(limit: Ellipsoid, table: Array, pairs: tuple[Array, Array]) -> Ellipsoid:
+    """The limit with the table's amplitudes, and each held curve varying with each of φ."""
+    limit, second = limit.take(pairs[0]), pairs[1]
+    shares = (second == np.unique(second)[:, None]) * np.where(second == 0, 1.0, VARIATION)
+    curves = (shares[:, None] * limit.curves).reshape(-1, len(second))
+    return Ellipsoid(table[pairs], curves, limit.unresolved * (second == 0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +85,7 @@ class _Limited(Limited):
 
 def fit_limited(question: Question, guide: AutoGuide) -> Limited:
     structure, graph = question.structure, with_brief_flows(question.structure)
-    visible, node = visible_curvature(structure), make_node(question, graph, guide)
+    visible, node = visible_curvature(structure, HIDDEN_WEIGHT), make_node(question, graph, guide)
     table = _amplitudes(visible, node.features, guide.nodewise, len(graph.y))
     first, second = np.nonzero(~np.isnan(table))
     pairs = first, second
@@ -98,4 +109,4 @@ def fit_limited(question: Question, guide: AutoGuide) -> Limited:
             gram((phi - sample.weights @ phi) * own, sample.weights),
         )
         leaks[leak.site] = spreads[0][np.ix_(first, first)] * spreads[1][np.ix_(second, second)]
-    return _Limited(fit, table[pairs], question, True, leaks)
+    return _Limited(fit, _on_products(visible.limit, table, pairs), question, True, leaks)

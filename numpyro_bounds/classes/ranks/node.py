@@ -15,7 +15,7 @@ from ...guides import AutoGuide
 from ...model.graph import Graph
 from ...model.inputs import Inputs
 from ...model.sites import Points
-from ..moments.visible import normal_harmonics, smoothness
+from ..moments.bends import normal_harmonics, smoothness
 from ..question import Question
 
 # With one treatment, a product of ψ and φ is kept if their degrees sum to at most this.

@@ -65,6 +65,32 @@ def test_clustered_copies_are_one_copy_and_plain_copies_are_not(decimals):
     np.testing.assert_allclose(margins[0] / margins[1], 5**0.5, rtol=0.02)
 
 
+@pytest.mark.parametrize("cluster", [None, "g"])
+def test_identical_rows_in_a_heap_are_separate_units(cluster):
+    """A third of the rows take no dose and earn nothing. A speck of noise makes them all differ."""
+    u, e, speck = normals(3, 30_000)
+    g = np.arange(30_000) % 60
+    x = np.maximum(0, 0.6 * (g % 4) + u - 0.8)
+    data = {"y": np.maximum(0, x - 0.2 * x**2 + 0.5 * u + e - 0.3), "x": x, "z": g % 4, "g": g}
+    with quietly():
+        tied, apart = (
+            iv(data | {"y": data["y"] + size * np.abs(speck)}, at=[0.5, 1, 2], cluster=cluster)
+            for size in (0, 1e-9)
+        )
+    np.testing.assert_allclose(ci_width(tied), ci_width(apart), rtol=0.25)
+
+
+def test_a_trial_in_which_half_the_rows_are_one_row():
+    u, v, e = normals(3, 2000)
+    z = np.arange(2000) % 2
+    x = z * np.maximum(0, 1 + u + v)
+    data = {"y": 1.0 * (0.3 * x - 0.5 * u + e > 1.8), "x": x, "z": z}
+    with quietly():
+        bounds = iv(data, assume=[*ADDITIVE, nb.RelativeCurvature(0)], **SLOPE)
+    wald = np.cov(z, data["y"])[0, 1] / np.cov(z, x)[0, 1]
+    assert bounds.lower[0] == pytest.approx(wald, abs=1e-3)
+
+
 def two_valued_instrument(seed):
     _, c, e, error = normals(4, 1500, seed)
     z = np.arange(1500) % 2

@@ -12,6 +12,9 @@ from .graph import Graph
 # A cross-tabulation has at most this many levels of each column, and this many rows.
 MOST_TABLE_LEVELS = 12
 MOST_TABLE_ROWS = 100_000
+# A row that comes this many times as often as the rarest tenth is a heap, such as all who took no
+# dose and had no event. Those are separate units, and no copies.
+HEAP_RATIO = 10
 
 
 def _is_table_of_counts(matrix: Array, weights: Array, marks: Array) -> bool:
@@ -42,6 +45,12 @@ def _are_copies(blocks: list[Array], distinct: Array, clustered: bool) -> bool:
     return len(some) >= 30 and (clustered or any(share > 0.5 for share in variety))
 
 
+def _in_heaps(new: Array) -> Array:
+    """The rows of heaps, where ``new`` marks the first of each run of identical rows."""
+    sizes = np.diff(np.flatnonzero(new), append=len(new))
+    return np.repeat(sizes > HEAP_RATIO * np.quantile(sizes, 0.1), sizes)
+
+
 def arrange(graph: Graph) -> Graph:
     """Merge rows that are copies, or that a table of counts describes as well."""
     blocks, sample = _blocks(graph), graph.sample
@@ -64,7 +73,7 @@ def arrange(graph: Graph) -> Graph:
         # With a discrete treatment and outcome, rows of one cluster are alike by chance.
         table, clustered = all(few), bool(groups) and not all(few[-2:])
         copied = not new.all() and _are_copies(blocks, order[new], clustered)
-        new |= not (copied or table)
+        new |= _in_heaps(new) if copied else not table
         starts = np.flatnonzero(new)
         total = np.add.reduceat(sample.weights[order], starts)
         draws = total**2 / np.add.reduceat((sample.weights**2 / counts)[order], starts)

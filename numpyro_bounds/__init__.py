@@ -38,7 +38,7 @@ from .report.extreme import ExtremeModel
 from .report.sensitivity import Sensitivity
 from .routine import BoundsResult, OptimizeBounds
 
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 
 __all__ = [
     "STANDARD_MODELS",
